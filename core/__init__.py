@@ -1,0 +1,1 @@
+"""The quantizer itself, with no Qt. One folder a stage; `pipeline` calls them in order."""

@@ -1,0 +1,1 @@
+"""From the user's text to token ids."""

@@ -1,0 +1,17 @@
+"""Errors whose message is for the user: it names the cause and the remedy, and is shown with no traceback."""
+
+
+class BitlatheError(Exception):
+    """Base of every error that bitlathe raises on purpose."""
+
+    exit_status = 1
+
+
+class Refused(BitlatheError):
+    """Bad input, found before any work. Nothing was changed."""
+
+    exit_status = 2
+
+
+class RunFailed(BitlatheError):
+    """Work began and could not finish."""

@@ -1,0 +1,1 @@
+"""Running an export and scoring it against its source."""

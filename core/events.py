@@ -1,0 +1,118 @@
+"""The one stream that the window, the terminal, the run log and the tests all read."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from bitlathe.core.project.settings import Job
+
+LOG_VERSION = 1
+Severity = Literal["info", "warning", "error"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Finding(Record):
+    """Something the user should know: a fix, a fallback, a risk. The message says what happened and what was done."""
+
+    type: Literal["finding"] = "finding"
+    code: str
+    severity: Severity
+    module: str = ""
+    message: str
+    advice: str = ""
+    block: int | None = None
+    setting: str = ""  # the field of Job that would change it
+
+
+class Started(Record):
+    """The inputs were accepted. A resumed run goes on to repeat the events of its finished blocks."""
+
+    type: Literal["started"] = "started"
+    version: int = LOG_VERSION
+    release: str
+    time: float  # seconds since the epoch
+    job: Job
+    family: str
+    blocks: int
+    resumed_blocks: int = 0
+    method: str
+    group_size: int | None
+    device: str
+    dtype: str
+
+
+class Phase(Record):
+    """What the run is busy with, and how far it is where that is known."""
+
+    type: Literal["phase"] = "phase"
+    name: Literal["download", "prepare", "quantize", "export", "evaluate"]
+    detail: str = ""
+    done: int = 0
+    total: int = 0
+
+
+class LayerDone(Record):
+    """One linear's loss: its squared output error over its squared output, or over its weights where no data ran."""
+
+    type: Literal["layer"] = "layer"
+    module: str
+    block: int
+    projection: str  # the name within its block, without an expert's number
+    expert: int | None = None
+    error: float
+    rtn_error: float
+    tokens: int | None = None
+    search: tuple[tuple[float, float], ...] = ()  # AWQ: (exponent, error relative to exponent 0)
+    damping: float | None = None  # GPTQ
+    bits: float | None = None
+
+
+class BlockDone(Record):
+    type: Literal["block"] = "block"
+    block: int
+    blocks: int
+    seconds: float
+    eta_seconds: float | None  # None while warming up
+    memory_bytes: int  # peak so far: the GPU's where one is used, else the process's
+
+
+class Scores(Record):
+    kl: float
+    perplexity: float
+    source_perplexity: float
+    top1: float
+    tokens: int
+
+
+class Finished(Record):
+    """The export is whole and in place."""
+
+    type: Literal["finished"] = "finished"
+    output: str
+    seconds: float
+    source_bytes: int
+    size_bytes: int
+    quantized_share: float
+    scores: Scores | None
+    checks: tuple[str, ...]  # a sentence for each check that really ran
+    serve_command: str
+
+
+class Failed(Record):
+    """The run ended without an export. Status is the exit status: 2 refused, 1 failed, 130 stopped."""
+
+    type: Literal["failed"] = "failed"
+    status: int
+    message: str
+
+
+Event = Started | Phase | LayerDone | BlockDone | Finding | Finished | Failed
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
+
+
+def parse_event(line: str | bytes) -> Event:
+    """The inverse of `event.model_dump_json()`."""
+    return _EVENT.validate_json(line)

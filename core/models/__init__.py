@@ -1,0 +1,1 @@
+"""Source models: their families, their files and their forward pass."""

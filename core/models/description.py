@@ -1,0 +1,128 @@
+"""The vocabulary in which a model family is described. Names are the export's, relative to a block."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from bitlathe.core.errors import Refused
+
+EXPERT = "{e}"  # stands for an expert's number in a name
+MAX_SIZE = 1 << 24
+Kind = Literal["attention", "mlp", "shared", "expert"]
+
+
+class Config(dict[str, Any]):
+    """The language model's part of config.json, with its family's defaults filled in."""
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key)
+        if value is None and default is not None:
+            return default
+        if type(value) is not int or not 0 < value <= MAX_SIZE:
+            found = "is missing" if value is None else f"is {value!r}"
+            raise Refused(
+                f"In config.json, {key} {found}; it must be a whole number from 1 to {MAX_SIZE}. "
+                "Restore the model's original config.json."
+            )
+        return value
+
+    def count(self, key: str) -> int:
+        """A size that may be zero or absent."""
+        return self.size(key) if self.get(key) else 0
+
+
+@dataclass(frozen=True)
+class Part:
+    """A run of output rows that tensor parallelism splits on its own, such as q within a fused qkv."""
+
+    rows: int
+    kv_heads: int | None = None  # set where heads are copied once TP exceeds their number
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A weight of shape [rows, columns], or one for each routed expert where the name holds EXPERT."""
+
+    name: str
+    parts: tuple[Part, ...]
+    columns: int
+    split: Literal["rows", "columns", "none"]
+    unit: str  # the layer that a server fuses it into; a unit is quantized or kept as a whole
+    kind: Kind
+    count: int = 1
+    width_key: str | None = None  # the config key behind the split dimension, where zero-padding is exact
+    width_multiple: int = 1  # the split dimension (of each part) is this many times that key's value
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    @property
+    def parameters(self) -> int:
+        return self.rows * self.columns * self.count
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name.replace(EXPERT, str(expert)) for expert in range(self.count)]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Which rows of a source make a reader's columns: runs of `run` rows, `stride` apart, each read `repeat` times."""
+
+    run: int
+    start: int = 0
+    stride: int = 0
+    repeat: int = 1
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One distinct input: the operation that makes it and all that read it, so that it can be rescaled exactly."""
+
+    source: str  # a norm or a linear
+    readers: tuple[str, ...]
+    rows: Rows | None = None  # None: the source is a norm
+    bystanders: tuple[str, ...] = ()  # readers that are never quantized, such as a router
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The routed experts of a block."""
+
+    module: str
+    count: int
+    per_token: int
+    projections: tuple[str, str, str]  # gate, up, down
+    router: str
+
+    def names(self, expert: int | str) -> tuple[str, str, str]:
+        gate, up, down = (f"{self.module}.{expert}.{projection}" for projection in self.projections)
+        return gate, up, down
+
+
+@dataclass(frozen=True)
+class Block:
+    """A decoder block, or a part of one; parts are joined with `+`. Feeds are in the order that data flows."""
+
+    linears: tuple[Linear, ...] = ()
+    feeds: tuple[Feed, ...] = ()
+    plain: tuple[tuple[str, tuple[int, ...]], ...] = ()  # name and shape of each tensor that is never quantized
+    experts: Experts | None = None
+
+    def __add__(self, other: "Block") -> "Block":
+        return Block(
+            self.linears + other.linears,
+            self.feeds + other.feeds,
+            self.plain + other.plain,
+            self.experts or other.experts,
+        )
+
+
+@dataclass(frozen=True)
+class Family:
+    title: str
+    block: Callable[[Config, int], Block]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for an absent key
+    norm_offset: float = 0.0  # a norm multiplies by this plus its weight
+    module_names: tuple[tuple[str, str], ...] = ()  # (in the files, in transformers' block), where they differ

@@ -1,0 +1,58 @@
+"""DeepSeek-V2 and V3: latent attention (MLA), dense first blocks, then routed and shared experts."""
+
+from bitlathe.core.models.description import Block, Config, Family, Feed, Linear, Part, Rows
+from bitlathe.core.models.families.parts import INPUT_NORM, mixture, mlp, norms, shared_experts
+
+Q, Q_A, Q_B, KV_A, KV_B, OUT = (
+    f"self_attn.{name}" for name in ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
+)
+Q_NORM, KV_NORM = "self_attn.q_a_layernorm", "self_attn.kv_a_layernorm"
+
+
+def _latent_attention(config: Config) -> Block:
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    q_rank, kv_rank = config.count("q_lora_rank"), config.size("kv_lora_rank")
+    nope, rope, value = (config.size(key) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    queries = (Part(heads * (nope + rope)),)
+    latent_unit = "self_attn.fused_qkv_a_proj" if q_rank else KV_A
+    if q_rank:
+        first = Linear(Q_A, (Part(q_rank),), hidden, "none", latent_unit, "attention")
+        second = Block((Linear(Q_B, queries, q_rank, "rows", Q_B, "attention"),), (Feed(Q_NORM, (Q_B,)),))
+        second += norms(q_rank, Q_NORM)
+    else:
+        first, second = Linear(Q, queries, hidden, "rows", Q, "attention"), Block()
+    kv_a = Linear(KV_A, (Part(kv_rank + rope),), hidden, "none", latent_unit, "attention")
+    kv_b = Linear(KV_B, (Part(heads * (nope + value)),), kv_rank, "rows", KV_B, "attention")
+    out = Linear(OUT, (Part(hidden),), heads * value, "columns", OUT, "attention")
+    # Each head of kv_b_proj holds its key rows, then its value rows; only the latter reach o_proj.
+    values = Rows(run=value, start=nope, stride=nope + value)
+    biased = ([first] * bool(q_rank) + [kv_a, out]) * bool(config.get("attention_bias"))
+    return (
+        norms(hidden, INPUT_NORM)
+        + Block((first, kv_a), (Feed(INPUT_NORM, (first.name, KV_A)),))
+        + second
+        + norms(kv_rank, KV_NORM)
+        + Block((kv_b, out), (Feed(KV_NORM, (KV_B,)), Feed(KV_B, (OUT,), values)))
+        + Block(plain=tuple((f"{linear.name}.bias", (linear.rows,)) for linear in biased))
+    )
+
+
+def deepseek_feed_forward(config: Config, index: int, *, router_bias: bool) -> Block:
+    if index < config.count("first_k_dense_replace"):
+        return mlp(config)
+    shared = shared_experts(config, "mlp.shared_experts", "moe_intermediate_size", config.count("n_shared_experts"))
+    block = mixture(config, count_key="n_routed_experts", width_key="moe_intermediate_size", shared=shared)
+    bias = ("mlp.gate.e_score_correction_bias", (config.size("n_routed_experts"),))
+    return block + Block(plain=(bias,) * router_bias)
+
+
+def _v2(config: Config, index: int) -> Block:
+    return _latent_attention(config) + deepseek_feed_forward(config, index, router_bias=False)
+
+
+def _v3(config: Config, index: int) -> Block:
+    return _latent_attention(config) + deepseek_feed_forward(config, index, router_bias=True)
+
+
+DEEPSEEK_V2 = Family("DeepSeek-V2", _v2, {"q_lora_rank": 1536, "n_shared_experts": 2})
+DEEPSEEK_V3 = Family("DeepSeek-V3", _v3, {"q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3})

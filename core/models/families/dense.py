@@ -1,0 +1,49 @@
+"""Families with one MLP in each block."""
+
+from bitlathe.core.models.description import Block, Config, Family
+from bitlathe.core.models.families.parts import MLP_NORM, attention, head_size, mlp, norms
+
+
+def llama_attention(config: Config) -> Block:
+    bias = bool(config.get("attention_bias"))
+    return attention(config, qkv_bias=bias, o_bias=bias)
+
+
+def qk_norms(config: Config) -> Block:
+    return norms(head_size(config), "self_attn.q_norm", "self_attn.k_norm")
+
+
+def _llama(config: Config, _index: int) -> Block:
+    return llama_attention(config) + mlp(config, bias=bool(config.get("mlp_bias")))
+
+
+def _qwen2(config: Config, _index: int) -> Block:
+    return attention(config, qkv_bias=True) + mlp(config)
+
+
+def _qwen3(config: Config, _index: int) -> Block:
+    return llama_attention(config) + qk_norms(config) + mlp(config)
+
+
+def _phi3(config: Config, _index: int) -> Block:
+    return attention(config, fused_as="qkv_proj") + mlp(config, fused=True)
+
+
+def _gemma2(config: Config, _index: int) -> Block:
+    after = norms(config.size("hidden_size"), MLP_NORM, "post_feedforward_layernorm")
+    return llama_attention(config) + mlp(config, norm="pre_feedforward_layernorm") + after
+
+
+def _gemma3(config: Config, index: int) -> Block:
+    return _gemma2(config, index) + qk_norms(config)
+
+
+_GEMMA = {"tie_word_embeddings": True, "head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
+
+LLAMA = Family("Llama", _llama)
+MISTRAL = Family("Mistral", _llama, {"num_key_value_heads": 8})
+QWEN2 = Family("Qwen2", _qwen2)
+QWEN3 = Family("Qwen3", _qwen3, {"head_dim": 128})
+PHI3 = Family("Phi-3", _phi3)
+GEMMA2 = Family("Gemma 2", _gemma2, _GEMMA | {"vocab_size": 256000}, norm_offset=1.0)
+GEMMA3 = Family("Gemma 3", _gemma3, _GEMMA | {"vocab_size": 262208}, norm_offset=1.0)

@@ -1,0 +1,104 @@
+"""Parts of a block that many families share."""
+
+from bitlathe.core.models.description import EXPERT, Block, Config, Experts, Feed, Kind, Linear, Part, Rows
+
+INPUT_NORM = "input_layernorm"
+MLP_NORM = "post_attention_layernorm"
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+def norms(width: int, *names: str) -> Block:
+    return Block(plain=tuple((f"{name}.weight", (width,)) for name in names))
+
+
+def head_size(config: Config) -> int:
+    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+
+
+def attention(config: Config, *, qkv_bias: bool = False, o_bias: bool = False, fused_as: str | None = None) -> Block:
+    """Multi-head or grouped-query attention. `fused_as` names q, k and v where they are stored as one weight."""
+    hidden, heads, head = config.size("hidden_size"), config.size("num_attention_heads"), head_size(config)
+    kv_heads = config.size("num_key_value_heads", heads)
+    q, kv = Part(heads * head), Part(kv_heads * head, kv_heads)
+    stored = {fused_as: (q, kv, kv)} if fused_as else {"q_proj": (q,), "k_proj": (kv,), "v_proj": (kv,)}
+    unit = f"self_attn.{fused_as or 'qkv_proj'}"
+    qkv = [Linear(f"self_attn.{name}", parts, hidden, "rows", unit, "attention") for name, parts in stored.items()]
+    out = Linear("self_attn.o_proj", (Part(hidden),), q.rows, "columns", "self_attn.o_proj", "attention")
+    values = Rows(run=head, start=qkv[-1].rows - kv.rows, stride=head, repeat=heads // kv_heads)
+    biased = qkv * qkv_bias + [out] * o_bias
+    return norms(hidden, INPUT_NORM) + Block(
+        linears=(*qkv, out),
+        feeds=(Feed(INPUT_NORM, tuple(linear.name for linear in qkv)), Feed(qkv[-1].name, (out.name,), values)),
+        plain=tuple((f"{linear.name}.bias", (linear.rows,)) for linear in biased),
+    )
+
+
+def mlp(config: Config, *, norm: str = MLP_NORM, bias: bool = False, fused: bool = False) -> Block:
+    """A dense gated MLP. `fused`: gate and up are stored as one weight."""
+    hidden = config.size("hidden_size")
+    linears = _gated(config, "mlp", "mlp", "intermediate_size", names=_FUSED if fused else PROJECTIONS)
+    return norms(hidden, norm) + Block(
+        linears=linears,
+        feeds=(Feed(norm, tuple(linear.name for linear in linears[:-1])), _into_down(linears)),
+        plain=tuple((f"{linear.name}.bias", (linear.rows,)) for linear in linears if bias),
+    )
+
+
+def mixture(
+    config: Config,
+    *,
+    count_key: str,
+    width_key: str,
+    module: str = "mlp",
+    router: str = "gate",
+    projections: tuple[str, str, str] = PROJECTIONS,
+    shared: tuple[Linear, ...] = (),
+    shared_gate: str | None = None,
+) -> Block:
+    """Routed experts, with the `shared_experts` that every token passes."""
+    hidden, count = config.size("hidden_size"), config.size(count_key)
+    experts = Experts(f"{module}.experts", count, config.size("num_experts_per_tok"), projections, f"{module}.{router}")
+    routed = _gated(config, f"{experts.module}.{EXPERT}", "expert", width_key, names=projections, experts=experts)
+    gates = {experts.router: count} | ({f"{module}.{shared_gate}": 1} if shared_gate else {})
+    readers = tuple(linear.name for linear in (*routed[:-1], *shared[:-1]))
+    into_down = tuple(_into_down(linears) for linears in (routed, shared) if linears)
+    return norms(hidden, MLP_NORM) + Block(
+        linears=routed + shared,
+        feeds=(Feed(MLP_NORM, readers, bystanders=tuple(gates)), *into_down),
+        plain=tuple((f"{name}.weight", (rows, hidden)) for name, rows in gates.items()),
+        experts=experts,
+    )
+
+
+def shared_experts(config: Config, module: str, width_key: str, count: int = 1) -> tuple[Linear, ...]:
+    """`count` shared experts, stored as one MLP of `count` times the width."""
+    return _gated(config, module, "shared", width_key, multiple=count) if count else ()
+
+
+_FUSED = ("gate_up_proj", "down_proj")
+
+
+def _gated(
+    config: Config,
+    module: str,
+    kind: Kind,
+    width_key: str,
+    *,
+    names: tuple[str, ...] = PROJECTIONS,
+    multiple: int = 1,
+    experts: Experts | None = None,
+) -> tuple[Linear, ...]:
+    hidden, width = config.size("hidden_size"), config.size(width_key) * multiple
+    *inward, down = (f"{module}.{name}" for name in names)
+    inward_unit, down_unit = (experts.module,) * 2 if experts else (f"{module}.gate_up_proj", down)
+    parts = (Part(width),) * (2 // len(inward))
+    common = (kind, experts.count if experts else 1, width_key, multiple)
+    return (
+        *(Linear(name, parts, hidden, "rows", inward_unit, *common) for name in inward),
+        Linear(down, (Part(hidden),), width, "columns", down_unit, *common),
+    )
+
+
+def _into_down(linears: tuple[Linear, ...]) -> Feed:
+    up, down = linears[-2:]
+    return Feed(up.name, (down.name,), Rows(run=down.columns, start=up.rows - down.columns))

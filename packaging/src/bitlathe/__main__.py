@@ -1,0 +1,3 @@
+from bitlathe.app.cli.main import main
+
+main()
