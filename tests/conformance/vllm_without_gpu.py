@@ -1,0 +1,134 @@
+"""Import vLLM 0.35's CUDA wheel on a machine with no GPU, and build one rank of a model with it.
+
+This runs in vLLM's own interpreter. Stand-ins replace the GPU's identity, the compiled extension, the process groups
+and the attention op. vLLM's config checks, kernel choice, shape checks and weight loaders run. No kernel does.
+"""
+
+# ruff: noqa: E402  (each stand-in must be in place before the import that follows it)
+
+import json
+import os
+import sys
+import traceback
+import types
+from unittest.mock import MagicMock
+
+# Without VLLM_HOST_IP, vLLM opens a socket to an outside address to learn its own.
+os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_OFFLINE="1")
+os.environ.update(VLLM_DISABLE_SHARED_EXPERTS_STREAM="1", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")
+sys.dont_write_bytecode = False  # importing vLLM from source takes several times as long
+
+import torch
+
+for name in ("_C", "_moe_C", "_C_stable_libtorch", "_moe_C_stable_libtorch"):
+    sys.modules[f"vllm.{name}"] = types.ModuleType(name)
+for name in ("vllm_flash_attn", "vllm_flash_attn.flash_attn_interface"):
+    sys.modules[f"vllm.{name}"] = MagicMock()
+
+import vllm.platforms
+from vllm.platforms.cuda import NonNvmlCudaPlatform
+from vllm.platforms.interface import DeviceCapability
+
+
+class Gpu(NonNvmlCudaPlatform):
+    sm = 80
+    device_type = "cpu"
+    get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(*divmod(cls.sm, 10)))
+    get_device_name = classmethod(lambda cls, device_id=0: "none")
+    get_device_total_memory = classmethod(lambda cls, device_id=0: 80 << 30)
+    device_count = classmethod(lambda cls: 64)
+    num_compute_units = classmethod(lambda cls, device_id=0: 108)
+    is_pin_memory_available = classmethod(lambda cls: False)
+
+
+vllm.platforms._current_platform, vllm.platforms._init_trace = Gpu(), ""
+torch.ops._C.cutlass_scaled_mm_supports_fp8 = lambda sm: sm >= 89
+torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda sm: sm >= 90
+torch.ops._C.cutlass_group_gemm_supported = lambda sm: sm >= 90
+torch.ops._C.cutlass_scaled_mm_supports_fp4 = lambda sm: False
+for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):  # looked up when a layer is built, never called
+    setattr(torch.ops._C, name, None)
+
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.mla import MLAAttention
+from vllm.model_executor.model_loader.utils import initialize_model
+
+for attention in (Attention, MLAAttention):
+    attention.__init__ = lambda self, *args, **kwargs: torch.nn.Module.__init__(self)
+
+OPTIONAL = ("w13_bias", "w2_bias", "k_scale", "v_scale", "q_scale", "prob_scale")
+
+
+def process_group(size, rank):
+    members = types.SimpleNamespace(size=lambda: size, rank=lambda: rank)
+    return types.SimpleNamespace(
+        world_size=size,
+        rank_in_group=rank,
+        rank=rank,
+        local_rank=rank,
+        ranks=list(range(size)),
+        is_first_rank=rank == 0,
+        is_last_rank=rank == size - 1,
+        device=torch.device("cpu"),
+        device_communicator=None,
+        unique_name="group",
+        cpu_group=members,
+        device_group=members,
+    )
+
+
+def engine_config(folder, tp, expert_parallel=False, dtype="bfloat16"):
+    return EngineArgs(
+        model=str(folder),
+        dtype=dtype,
+        tensor_parallel_size=tp,
+        enable_expert_parallel=expert_parallel,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        max_model_len=32,
+        distributed_executor_backend="mp",
+    ).create_engine_config()
+
+
+def build(folder, tp, rank, tensors=None, expert_parallel=False, dtype="bfloat16"):
+    """One rank's model and the parameters that no tensor reached. With no tensors, shapes only."""
+    config = engine_config(folder, tp, expert_parallel, dtype)
+    parallel_state._TP = parallel_state._EP = parallel_state._WORLD = process_group(tp, rank)
+    parallel_state._PP = parallel_state._DP = parallel_state._DCP = parallel_state._PCP = process_group(1, 0)
+    torch.set_default_dtype(getattr(torch, dtype))
+    try:
+        with set_current_vllm_config(config):
+            with torch.device("cpu" if tensors else "meta"):
+                model = initialize_model(config)
+            if not tensors:
+                return model, []
+            loaded = model.load_weights(iter(tensors.items()))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    unloaded = [name for name, value in model.named_parameters() if name not in loaded and value.numel()]
+    return model, [name for name in unloaded if not name.endswith(OPTIONAL)]
+
+
+def in_child(function, *arguments):
+    """{"ok": True} with the function's dict, or {"ok": False, "error": ...}. vLLM keeps global state, hence the fork."""
+    reading, writing = os.pipe()
+    if child := os.fork():
+        os.close(writing)
+        with os.fdopen(reading) as pipe:
+            answer = pipe.read()
+        status = os.waitpid(child, 0)[1]
+        return json.loads(answer) if answer else {"ok": False, "error": f"died with wait status {status}"}
+    try:
+        try:
+            result = {"ok": True} | function(*arguments)
+        except Exception as error:
+            message = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+            result = {"ok": False, "error": message, "traceback": traceback.format_exc(-4)}
+        with os.fdopen(writing, "w") as pipe:
+            json.dump(result, pipe)
+    finally:
+        os._exit(0)
