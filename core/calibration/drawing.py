@@ -1,0 +1,114 @@
+"""Choosing samples from a stream of rows of any length, in memory that follows the samples and not the stream."""
+
+import heapq
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, islice
+from typing import NamedTuple, TypeVar
+
+from bitlathe.core.calibration.records import Content, Passage
+from bitlathe.core.calibration.source import CHARS_PER_TOKEN
+from bitlathe.core.calibration.tokens import Encoder, windows
+from bitlathe.core.project.settings import Sampling
+
+T = TypeVar("T")
+
+
+class Drawn(NamedTuple):
+    ids: list[int]
+    row: int | None = None  # None: running text
+    more: bool = False  # the row goes on after this sample
+
+
+class _Kept(NamedTuple):
+    rank: float  # the highest are kept
+    place: int
+    content: Content
+
+
+def draw(contents: Iterator[Content], sampling: Sampling, encoder: Encoder) -> Iterator[Drawn]:
+    """Samples in the order in which they should be taken: one from every row before a second from any."""
+    first = list(islice(contents, 1))
+    contents = chain(first, contents)
+    if not sampling.shuffle and first and isinstance(first[0], Passage):
+        yield from _consecutive(contents, sampling, encoder)
+        return
+    order = random.Random(sampling.seed) if sampling.shuffle else None
+    kept = _keep(contents, sampling, order)
+    rows = [
+        _split(place, content if isinstance(content, str) else encoder.render(content), sampling, encoder)
+        for _, place, content in kept
+        if not isinstance(content, Passage)
+    ]
+    running = _running_text(kept, sampling, encoder, order)
+    # Running text gets as many turns in each round as it has passages among those kept.
+    yield from take_turns([rows.pop(0) if not isinstance(each.content, Passage) else running for each in kept])
+
+
+def take_turns(streams: Iterable[Iterator[T]]) -> Iterator[T]:
+    waiting = deque(streams)
+    while waiting:
+        stream = waiting.popleft()
+        for item in islice(stream, 1):
+            yield item
+            waiting.append(stream)
+
+
+def _consecutive(contents: Iterator[Content], sampling: Sampling, encoder: Encoder) -> Iterator[Drawn]:
+    """The first windows of running text, as perplexity benchmarks cut them. Any rows after it follow."""
+    after: list[Content] = []
+
+    def texts() -> Iterator[str]:
+        for content in contents:
+            if not isinstance(content, Passage):
+                after.append(content)
+                return
+            yield content.text
+
+    parts = texts()
+    blank = []
+    for part in parts:
+        blank.append(part)
+        if not part.isspace():
+            ids = encoder.stream(chain(blank, parts), sampling.samples * sampling.seq_len)
+            yield from map(Drawn, windows(ids, sampling.seq_len))
+            break
+    yield from draw(chain(after, contents), sampling, encoder)
+
+
+def _keep(contents: Iterator[Content], sampling: Sampling, order: random.Random | None) -> list[_Kept]:
+    """As many rows as there are samples, each row as likely as any other; with no `order`, the first."""
+    heap: list[_Kept] = []
+    for place, content in enumerate(contents):
+        if isinstance(content, Passage) and content.text.isspace():
+            continue
+        rank, full = order.random() if order else -place, len(heap) == sampling.samples
+        if full and rank <= heap[0].rank:
+            continue
+        if isinstance(content, str):  # once there are rows enough, each gives one sample
+            content = content[: CHARS_PER_TOKEN * (sampling.seq_len + 64) * (4 if full else sampling.samples + 4)]
+        (heapq.heapreplace if full else heapq.heappush)(heap, _Kept(rank, place, content))
+    return sorted(heap, reverse=True)
+
+
+def _split(place: int, text: str, sampling: Sampling, encoder: Encoder) -> Iterator[Drawn]:
+    samples = encoder.samples(encoder.stream([text], 2 * sampling.seq_len), sampling.seq_len)
+    sample = next(samples, None)
+    while sample:
+        following = next(samples, None)
+        yield Drawn(sample, place, more=following is not None)
+        sample = following
+
+
+def _running_text(
+    kept: list[_Kept], sampling: Sampling, encoder: Encoder, order: random.Random | None
+) -> Iterator[Drawn]:
+    """Neighbouring passages are joined again, so that a small file loses nothing at their edges."""
+    passages = sorted((place, content.text) for _, place, content in kept if isinstance(content, Passage))
+    samples: list[list[int]] = []
+    for _, run in groupby(enumerate(passages), key=lambda each: each[1][0] - each[0]):
+        samples += encoder.samples(encoder.encode("".join(text for _, (_, text) in run)), sampling.seq_len)
+    if order:
+        order.shuffle(samples)
+    yield from map(Drawn, sorted(samples, key=len, reverse=True))

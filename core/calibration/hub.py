@@ -1,0 +1,33 @@
+"""Data sets on the Hugging Face Hub, streamed so that only the rows that are read are downloaded."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from bitlathe.core.calibration.records import Record
+from bitlathe.core.errors import Refused
+from bitlathe.core.project.locations import DATASET_PRESETS
+
+_TOKEN = re.compile(r"hf_\w{20,}")
+
+
+def read_hub(name: str, limit: int) -> Iterator[Record]:
+    """The first `limit` rows of a preset or of OWNER/NAME[:CONFIG[:SPLIT]]."""
+    import datasets
+
+    repository, config, split, *_ = [*DATASET_PRESETS.get(name, name).split(":"), "", ""]
+    try:
+        splits = datasets.load_dataset(repository, config or None, streaming=True)
+        split = split or next((each for each in splits if each.startswith("train")), next(iter(splits)))
+        if split not in splits:
+            raise Refused(f"The data set {name} has no split {split!r}. Choose one of: {', '.join(splits)}.")
+        for number, row in enumerate(islice(splits[split].decode(False), limit), 1):
+            yield Record(number, row)
+    except Refused:
+        raise
+    except Exception as error:  # the library lets through whatever its transports and parsers raise
+        reason = _TOKEN.sub("hf_...", str(error).strip().partition("\n")[0]).rstrip(".") or type(error).__name__
+        raise Refused(
+            f"{name} is not a file or folder here, and cannot be read as a Hub data set: {reason}. "
+            "Check the name and the network, log in with `hf auth login` if it is gated, or give a local file."
+        ) from None

@@ -1,0 +1,117 @@
+"""The token ids that calibrate a model, and those that score it."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice, repeat
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bitlathe.core.calibration.drawing import Drawn, draw, take_turns
+from bitlathe.core.calibration.source import Progress, Source, is_local
+from bitlathe.core.calibration.starter import starter_samples
+from bitlathe.core.calibration.tally import Tally
+from bitlathe.core.calibration.tokens import Encoder
+from bitlathe.core.errors import Refused
+from bitlathe.core.events import Finding
+from bitlathe.core.project.locations import STARTER
+from bitlathe.core.project.settings import Sampling
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Running text has no rows of its own: it is read in passages, and each sample of it counts as a row used."""
+
+    ids: list[list[int]]  # each of 1 to seq_len tokens, never padded
+    findings: tuple[Finding, ...]
+    rows_read: int
+    rows_used: int
+    rows_split: int  # gave several samples
+    rows_cut: int  # gave only their beginning
+    rows_blank: int
+    rows_bad: int
+    columns: tuple[str, ...]  # all that were found
+    used_columns: tuple[str, ...]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.ids))
+
+    @property
+    def rows_left_out(self) -> int:
+        """Blank, bad or not drawn."""
+        return self.rows_read - self.rows_used
+
+
+def draw_samples(sampling: Sampling, tokenizer: "PreTrainedTokenizerBase", progress: Progress | None = None) -> Samples:
+    """Sources give samples in turn. `progress` is told the number of rows read, and may raise to cancel.
+
+    Raises Refused, or its subclass ColumnNeeded, whose `columns` the user must choose from.
+    """
+    tally = Tally()
+    encoder = Encoder(tokenizer, tally, sampling.chat_template)
+    names = list(dict.fromkeys(sampling.calibration)) or [STARTER]
+    # Every name is looked up before any source is read, and every source is read, even if it gets no turn.
+    sources = [_open(name, sampling, encoder, progress) for name in names]
+    started = [_not_empty(name, source, tally) for name, source in zip(names, sources, strict=True)]
+    chosen = list(islice(take_turns(zip(repeat(index), each) for index, each in enumerate(started)), sampling.samples))
+
+    pieces = Counter((index, drawn.row) for index, drawn in chosen if drawn.row is not None)
+    goes_on = {(index, drawn.row): drawn.more for index, drawn in chosen}
+    tally.used = len(pieces) + sum(drawn.row is None for _, drawn in chosen)
+    tally.split = sum(count > 1 for count in pieces.values())
+    tally.cut = sum(count == 1 and goes_on[row] for row, count in pieces.items())
+    ids = [drawn.ids for _, drawn in chosen]
+    return Samples(
+        ids=ids,
+        findings=tuple(tally.findings(sampling, len(ids), sum(map(len, ids)))),
+        rows_read=max(tally.read, tally.used + tally.blank + tally.bad),
+        rows_used=tally.used,
+        rows_split=tally.split,
+        rows_cut=tally.cut,
+        rows_blank=tally.blank,
+        rows_bad=tally.bad,
+        columns=tuple(tally.columns),
+        used_columns=tuple(dict.fromkeys(chain.from_iterable(tally.used_columns))),
+    )
+
+
+def scoring_samples(
+    text: Path | None, tokenizer: "PreTrainedTokenizerBase", count: int, length: int
+) -> list[list[int]]:
+    """The first windows of `text`, or of the starter text's scoring part. A short one only if there is no other."""
+    if text is None:
+        ids = starter_samples("scoring", Encoder(tokenizer, Tally()), length, None)[:count]
+    elif not is_local(str(text)):
+        raise Refused(f"There is no file {text}. Check the path.")
+    else:
+        ids = draw_samples(
+            Sampling(calibration=(str(text),), samples=count, seq_len=length, shuffle=False), tokenizer
+        ).ids
+    usable = [sample for sample in ids if len(sample) == length] or [sample for sample in ids if len(sample) > 1]
+    if not usable:
+        raise Refused(f"{text} is too short to score on. Give a longer text.")
+    return usable
+
+
+def _open(name: str, sampling: Sampling, encoder: Encoder, progress: Progress | None) -> Iterator[Drawn]:
+    if name == STARTER and not (name in sampling.calibration and is_local(name)):
+        order = random.Random(sampling.seed) if sampling.shuffle else None
+        samples = starter_samples("calibration", encoder, sampling.seq_len, order)
+        encoder.tally.read += len(samples)
+        return map(Drawn, samples)
+    return draw(Source(name, sampling, encoder.tally, progress).contents(), sampling, encoder)
+
+
+def _not_empty(name: str, source: Iterator[Drawn], tally: Tally) -> Iterator[Drawn]:
+    first = next(source, None)
+    if first is None:
+        why = f" Its rows cannot be read; the first is {tally.first_bad}." if tally.first_bad else ""
+        raise Refused(
+            f"{name} holds no text.{why} Give a text, Markdown, JSON, JSONL, CSV, TSV or Parquet file with some."
+        )
+    return chain([first], source)

@@ -1,0 +1,40 @@
+"""The text that ships with bitlathe: a file for each kind of text, in a part for calibration and one for scoring."""
+
+import random
+import re
+from importlib.resources import files
+from itertools import chain
+from typing import Literal
+
+from bitlathe.core.calibration.tokens import Encoder
+
+Part = Literal["calibration", "scoring"]
+
+
+def starter_passages(part: Part) -> dict[str, list[str]]:
+    """By kind."""
+    folder = files("bitlathe.resources") / "starter" / part
+    return {
+        file.name.removesuffix(".txt"): [
+            passage.strip("\n")
+            for passage in re.split(r"^%%$", file.read_text(encoding="utf-8"), flags=re.MULTILINE)
+            if passage.strip()
+        ]
+        for file in sorted(folder.iterdir(), key=lambda file: file.name)
+        if file.name.endswith(".txt")
+    }
+
+
+def starter_samples(part: Part, encoder: Encoder, length: int, order: random.Random | None) -> list[list[int]]:
+    """All of a part, once. Every kind comes at the start, and after that in proportion to its size."""
+    placed: list[tuple[float, list[int]]] = []
+    ends: list[list[int]] = []
+    for passages in starter_passages(part).values():
+        if order:
+            order.shuffle(passages)
+        samples = list(encoder.samples(encoder.encode("\n\n".join(passages) + "\n\n"), length))
+        if len(samples[-1]) < length:
+            ends.append(samples.pop()[len(encoder.start) :])
+        placed += [(index / len(samples), sample) for index, sample in enumerate(samples)]
+    placed.sort(key=lambda each: each[0])
+    return [sample for _, sample in placed] + list(encoder.samples(chain.from_iterable(ends), length))

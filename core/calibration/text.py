@@ -1,0 +1,52 @@
+"""Decoded text as lines or as passages, whatever the size of the blocks that it comes in."""
+
+from collections.abc import Iterable, Iterator
+
+from bitlathe.core.calibration.records import MAX_ROW_CHARS, Passage, Record
+from bitlathe.core.project.decoding import find_damage
+
+DAMAGED = "it holds bytes that are not text"
+
+
+class LineTooLong(Exception):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def split_lines(blocks: Iterable[str]) -> Iterator[str]:
+    """Lines without their ends. Only \\n ends one: the other breaks of Unicode are legal inside a row."""
+    rest, count = "", 0
+    for block in blocks:
+        *lines, rest = (rest + block).split("\n") if "\n" in block else [rest + block]
+        yield from lines
+        count += len(lines)
+        if len(rest) > MAX_ROW_CHARS:
+            raise LineTooLong(count + 1)
+    if rest:
+        yield rest
+
+
+def read_passages(blocks: Iterable[str], size: int) -> Iterator[Record]:
+    """Passages of about `size` characters that add up to the text."""
+    line = 1
+    for text in _cut(blocks, size):
+        damage = find_damage(text)
+        if damage is None:
+            yield Record(line, Passage(text))
+        else:
+            yield Record(line + text.count("\n", 0, damage), problem=DAMAGED)
+        line += text.count("\n")
+
+
+def _cut(blocks: Iterable[str], size: int) -> Iterator[str]:
+    rest = ""
+    for block in blocks:
+        rest, start = rest + block, 0
+        while len(rest) - start > size:
+            low, high = start + size * 3 // 4, start + size
+            end = rest.rfind("\n", low, high) + 1 or max(rest.rfind(" ", low, high), 0) or high
+            yield rest[start:end]
+            start = end
+        rest = rest[start:]
+    if rest:
+        yield rest

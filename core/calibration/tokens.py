@@ -1,0 +1,66 @@
+"""Text and conversations to token ids, tokenizing little more than is asked for."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
+
+from bitlathe.core.calibration.records import Chat
+from bitlathe.core.calibration.tally import Tally
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_UNSURE_TOKENS = 64  # at the end of a cut text; they may differ from the whole text's
+_TEMPLATE_DAY = datetime(2025, 1, 1)  # some templates print today's date, which would change the samples overnight
+
+
+class Encoder:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", tally: Tally, chat_template: bool = True) -> None:
+        self.tokenizer, self.tally, self.chat_template = tokenizer, tally, chat_template
+        marked, bare = tokenizer("a")["input_ids"], self.encode("a")
+        adds_start = marked[:1] == [tokenizer.bos_token_id] != bare[:1]
+        self.start: list[int] = marked[:1] if adds_start else []  # the BOS, for a model that expects one
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def stream(self, parts: Iterable[str], expected: int) -> Iterator[int]:
+        """The ids of the joined parts. Only about `expected` are worked out until more are taken."""
+        text, given, size = "", 0, 5 * (expected + _UNSURE_TOKENS)
+        for part in parts:
+            text += part
+            while len(text) > size:
+                ids = self.encode(text[:size])[given:-_UNSURE_TOKENS]
+                yield from ids
+                given, size = given + len(ids), 2 * size
+        yield from self.encode(text)[given:]
+
+    def samples(self, ids: Iterable[int], length: int) -> Iterator[list[int]]:
+        """Windows that each begin with one BOS, also where the text or a template has put one there."""
+        ids = iter(ids)
+        first = list(islice(ids, 1))
+        rest = ids if first == self.start else chain(first, ids)
+        return (self.start + window for window in windows(rest, length - len(self.start)))
+
+    def render(self, chat: Chat) -> str:
+        """Through the model's template, or else turn by turn."""
+        if self.chat_template:
+            try:
+                return self._through_template(chat)
+            except Exception as error:  # a template is a program, and may raise anything
+                problem = f"the template refused them ({error})" if self.tokenizer.chat_template else ""
+                self.tally.template_problem = problem or "the model has no chat template"
+                self.tally.chats_as_text += 1
+        return "\n\n".join(message["content"] for message in chat)
+
+    def _through_template(self, chat: Chat) -> str:
+        options: dict[str, Any] = {"tokenize": False, "strftime_now": _TEMPLATE_DAY.strftime}
+        return str(self.tokenizer.apply_chat_template(chat, **options))
+
+
+def windows(ids: Iterable[int], length: int) -> Iterator[list[int]]:
+    """Consecutive; the last may be shorter."""
+    ids = iter(ids)
+    while window := list(islice(ids, length)):
+        yield window

@@ -1,0 +1,22 @@
+"""Telling a name on the Hugging Face Hub from a path."""
+
+import re
+
+STARTER = "starter"  # as a calibration source: the text that ships with bitlathe
+DATASET_PRESETS = {
+    "wikitext": "Salesforce/wikitext:wikitext-2-raw-v1:train",
+    "c4": "allenai/c4:en:train",
+    "pileval": "mit-han-lab/pile-val-backup::validation",
+    "ultrachat": "HuggingFaceH4/ultrachat_200k::train_sft",
+}
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*){0,2}", re.ASCII)
+_FILE_NAME = re.compile(r".*\.(txt|md|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2|xz|zst|zip|tar|tgz)", re.IGNORECASE)
+
+
+def could_be_hub_id(name: str) -> bool:
+    """By its spelling alone. A file or folder of that name comes first."""
+    return bool(_HUB_NAME.fullmatch(name)) and not _FILE_NAME.fullmatch(name)
+
+
+def could_be_named_data(name: str) -> bool:
+    return name == STARTER or name in DATASET_PRESETS or could_be_hub_id(name)
