@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bitlathe.core.calibration.drawing import Drawn, draw, take_turns
-from bitlathe.core.calibration.source import Progress, Source, is_local
+from bitlathe.core.calibration.source import Progress, Source
 from bitlathe.core.calibration.starter import starter_samples
 from bitlathe.core.calibration.tally import Tally
 from bitlathe.core.calibration.tokens import Encoder
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Finding
-from bitlathe.core.project.locations import STARTER
+from bitlathe.core.project.locations import STARTER, is_local
 from bitlathe.core.project.settings import Sampling
 
 if TYPE_CHECKING:

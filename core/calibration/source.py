@@ -1,6 +1,5 @@
 """One source of calibration data as a stream of texts and conversations, with an account of what was left out."""
 
-import os
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -13,17 +12,13 @@ from bitlathe.core.calibration.hub import read_hub
 from bitlathe.core.calibration.records import Content, Record
 from bitlathe.core.calibration.tally import Tally
 from bitlathe.core.errors import Refused
-from bitlathe.core.project.locations import DATASET_PRESETS, could_be_named_data
+from bitlathe.core.project.locations import DATASET_PRESETS, could_be_named_data, is_local
 from bitlathe.core.project.settings import Sampling
 
 CHARS_PER_TOKEN = 8  # generous, so that a passage of running text nearly always fills a sample
 HUB_ROWS = 10_000
 _ROWS_TO_GUESS_FROM = 20
 Progress = Callable[[int], None]
-
-
-def is_local(name: str) -> bool:
-    return bool(name) and os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib raises on odd names)
 
 
 class Source:

@@ -1,5 +1,6 @@
 """Telling a name on the Hugging Face Hub from a path."""
 
+import os
 import re
 
 STARTER = "starter"  # as a calibration source: the text that ships with bitlathe
@@ -20,3 +21,7 @@ def could_be_hub_id(name: str) -> bool:
 
 def could_be_named_data(name: str) -> bool:
     return name == STARTER or name in DATASET_PRESETS or could_be_hub_id(name)
+
+
+def is_local(name: str) -> bool:
+    return bool(name) and os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib raises on odd names)

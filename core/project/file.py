@@ -1,0 +1,190 @@
+"""Project files: a job's settings and the logs of its runs, as flat TOML with paths relative to the file."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from bitlathe.core.errors import Refused
+from bitlathe.core.project.locations import could_be_hub_id, could_be_named_data, is_local
+from bitlathe.core.project.settings import Job
+from bitlathe.core.project.toml_text import read_toml, write_toml
+
+VERSION = 1
+SUFFIX = ".bitlathe"
+_LISTS = ("calibration", "skip", "runs")
+_CHOICES = ("format", "group_size", "activations", "engine", "method")
+_WHOLE_NUMBERS = ("version", "group_size", "tp", "samples", "seq_len", "seed", "threads")
+_WINDOWS_ROOT = re.compile(r"[A-Za-z]:[\\/]|\\\\")
+# The settings that hold paths, and for each the spellings that name something other than a path.
+_PATHS: dict[str, Callable[[str], bool]] = {
+    "model": could_be_hub_id,
+    "calibration": could_be_named_data,
+    "output": lambda _: False,
+    "runs": lambda _: False,
+}
+
+
+@dataclass(frozen=True)
+class Project:
+    """A loaded project's paths are absolute."""
+
+    job: Job
+    runs: tuple[Path, ...] = ()  # event logs, oldest first
+
+
+def load_project(path: Path) -> Project:
+    with _about(path):
+        return _project(read_toml(path), _folder(path))
+
+
+def save_project(project: Project, path: Path) -> None:
+    """Changes only the lines whose settings changed. A file there that does not load is refused, untouched."""
+    folder = _folder(path)
+    with _about(path):
+        if is_local(str(path)) and path.stat().st_size:
+            document = read_toml(path)
+            before = _written(_project(document, folder), folder)
+        else:
+            document = tomlkit.document().add("version", VERSION)
+            before = {name: field.default for name, field in Job.model_fields.items()} | {"runs": ()}
+        spelt = {_setting_name(key): key for key in document}
+        changes = {name: value for name, value in _written(project, folder).items() if value != before[name]}
+        for name, value in changes.items():
+            if value is None:
+                del document[spelt[name]]
+            elif isinstance(value, tuple):
+                _update_list(document, spelt.get(name, name), before[name], value)
+            else:
+                document[spelt.get(name, name)] = value
+        if changes:
+            write_toml(document, path)
+
+
+def new_run_log(path: Path) -> Path:
+    """An unused name for a run's event log, in the folder NAME.runs beside the project. Creates nothing."""
+    folder, now = _folder(path) / f"{path.stem}.runs", f"{datetime.now():%Y%m%d-%H%M%S}"
+    logs = (folder / f"{now}{f'-{number}' * (number > 1)}.jsonl" for number in count(1))
+    return next(log for log in logs if not log.exists())
+
+
+def add_run(path: Path, log: Path) -> None:
+    """Name a run in the project as it is on disk now, keeping whatever was edited meanwhile."""
+    project = load_project(path)
+    save_project(replace(project, runs=tuple(dict.fromkeys((*project.runs, log)))), path)
+
+
+@contextmanager
+def _about(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise Refused(f"{path}: {error}") from None
+
+
+def _folder(path: Path) -> Path:
+    return path.absolute().parent.resolve()
+
+
+def _setting_name(key: str) -> str:
+    return key.strip().lower().replace("-", "_").replace(" ", "_")
+
+
+def _project(document: tomlkit.TOMLDocument, folder: Path) -> Project:
+    typed = document.unwrap()
+    _check_version(next((_value("version", typed[key]) for key in typed if _setting_name(key) == "version"), None))
+    values: dict[str, Any] = {}
+    for key, value in typed.items():
+        name = _setting_name(key)
+        if name in values:
+            raise Refused(f"The setting {name!r} is given twice. Remove one.")
+        values[name] = _value(name, value)
+    for name in _PATHS.keys() & values.keys():
+        entries = values[name] if name in _LISTS else [values[name]]
+        located = tuple(_locate(name, entry, folder) for entry in entries)
+        values[name] = located if name in _LISTS else located[0]
+    runs = values.pop("runs", ())
+    del values["version"]
+    return Project(Job.checked(**values), tuple(map(Path, runs)))
+
+
+def _check_version(version: Any) -> None:
+    if version is None:
+        raise Refused(f"It has no version. A project file begins with the line: version = {VERSION}")
+    if type(version) is int and version > VERSION:
+        raise Refused(f"It is of version {version}, from a newer bitlathe; this one reads {VERSION}. Upgrade bitlathe.")
+    if version != VERSION:
+        raise Refused(f"There is no version {version!r}. Write: version = {VERSION}")
+
+
+def _value(name: str, value: Any) -> Any:
+    """Forgives what can mean only one thing."""
+    if isinstance(value, dict):
+        raise Refused(f"A project file has no sections. Remove the [{name}] line, and keep the settings under it.")
+    if name in _LISTS:
+        return value if isinstance(value, list) else [value] * (value != "")
+    if name in _CHOICES and isinstance(value, str):
+        value = value.strip().lower()
+    if name in _WHOLE_NUMBERS and (name, value) != ("group_size", "auto"):
+        digits = str(value).strip()
+        if not (digits.removeprefix("-").isdecimal() and len(digits) < 40):  # 1.024 may be a thousand, and true is no 1
+            raise Refused(f"{name} cannot be {value!r}: it should be a whole number, in digits alone.")
+        return int(digits)
+    return value
+
+
+def _locate(name: str, entry: Any, folder: Path) -> str:
+    """An absolute path, or else the Hub id or preset as it is."""
+    if not isinstance(entry, str) or not entry.strip() or "\0" in entry:
+        raise Refused(f"{name} cannot be {entry!r}: it should be a path or a name, in quotes.")
+    if not is_local(str(folder / entry)):
+        entry = entry.strip()
+        if _PATHS[name](entry):
+            return entry
+        if os.name != "nt" and _WINDOWS_ROOT.match(entry):
+            raise Refused(
+                f"{name} is the Windows path {entry}. Give a path on this machine, or one relative to the file."
+            )
+        entry = entry.replace("\\", "/")
+    return os.path.normpath(folder / os.path.expanduser(entry))  # noqa: PTH111 (pathlib raises for an unknown user)
+
+
+def _written(project: Project, folder: Path) -> dict[str, Any]:
+    """Every setting as the file would hold it."""
+    values = {"model": None, "output": None, **project.job.model_dump(), "runs": project.runs}
+    for name in _PATHS:
+        entries = values[name] if name in _LISTS else [values[name]]
+        relative = tuple(_relative(name, str(entry), folder) for entry in entries)
+        values[name] = relative if name in _LISTS else relative[0]
+    return values
+
+
+def _relative(name: str, entry: str, folder: Path) -> str:
+    if _PATHS[name](entry) and not is_local(entry):
+        return entry
+    path = Path(os.path.expanduser(entry))  # noqa: PTH111
+    path = _folder(path) / path.name
+    if path.anchor != folder.anchor:  # another drive
+        return path.as_posix()
+    relative = Path(os.path.relpath(path, folder)).as_posix()
+    return f"./{relative}" if _PATHS[name](relative) or relative.startswith("~") else relative
+
+
+def _update_list(document: tomlkit.TOMLDocument, key: str, before: tuple[str, ...], after: tuple[str, ...]) -> None:
+    """In place where it can, so that comments on the entries that stay are kept."""
+    array = document.get(key)
+    staying = tuple(entry for entry in before if entry in after)
+    if isinstance(array, list) and after[: len(staying)] == staying:
+        for index in reversed(range(len(before))):
+            if before[index] not in after:
+                del array[index]
+        array.extend(after[len(staying) :])
+    else:
+        document[key] = tomlkit.item(list(after)).multiline(key == "runs")
