@@ -1,0 +1,95 @@
+"""A run as the terminal shows it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from bitlathe.core.events import BlockDone, Event, Finding, Finished, LayerDone, Phase, Scores, Started
+from bitlathe.core.project.log import logged
+
+SHOWN_PER_CODE = 8
+STYLES = {"info": "cyan", "warning": "yellow", "error": "bold red"}
+
+
+def follow(events: Iterable[Event], log: Path | None = None) -> None:
+    """Show progress on standard error and the result on standard output, and copy the events to `log`."""
+    if log is not None:
+        events = logged(events, log)
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with ExitStack() as stack:
+        bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        if console.is_terminal:
+            stack.enter_context(bar)
+        task = bar.add_task("starting", total=None)
+        seen: Counter[str] = Counter()
+        layers: list[LayerDone] = []
+        for event in events:
+            match event:
+                case Started():
+                    console.print(_heading(event))
+                case Phase():
+                    description = f"{event.name} {event.detail}"
+                    bar.update(task, description=description, completed=event.done, total=event.total or 1)
+                case Finding():
+                    seen[event.code] += 1
+                    if seen[event.code] <= SHOWN_PER_CODE or event.severity == "error":
+                        console.print(_finding(event))
+                    elif seen[event.code] == SHOWN_PER_CODE + 1:
+                        console.print(f"Further findings of the kind {event.code} go to the run's log only.")
+                case LayerDone():
+                    layers.append(event)
+                case BlockDone():
+                    console.print(_block(event, layers))
+                    layers = []
+                case Finished():
+                    stack.close()
+                    print(_result(event))
+
+
+def describe_scores(scores: Scores) -> str:
+    return (
+        f"KL {scores.kl:.4f}, perplexity {scores.perplexity:.2f} (original {scores.source_perplexity:.2f}), "
+        f"top-1 agreement {scores.top1:.1%}, on {scores.tokens:,} tokens"
+    )
+
+
+def _heading(event: Started) -> str:
+    group = f", group {event.group_size}" if event.group_size else ""
+    resumed = f" Resuming after block {event.resumed_blocks}." if event.resumed_blocks else ""
+    return (
+        f"{event.family}, {event.blocks} blocks, to {event.job.format}{group} for TP {event.job.tp} "
+        f"by {event.method}, on {event.device} in {event.dtype}.{resumed}"
+    )
+
+
+def _finding(event: Finding) -> Text:
+    where = f"{event.module}: " if event.module and event.module not in event.message else ""
+    return Text.assemble((event.severity, STYLES[event.severity]), f": {where}{event.message} {event.advice}".rstrip())
+
+
+def _block(event: BlockDone, layers: list[LayerDone]) -> str:
+    line = f"block {event.block + 1}/{event.blocks}  {event.seconds:.1f} s"
+    if layers:
+        error, rounding = (sum(getattr(layer, key) for layer in layers) / len(layers) for key in ("error", "rtn_error"))
+        line += f"  mean error {error:.2e} (plain rounding {rounding:.2e})"
+    eta = "warming up" if event.eta_seconds is None else timedelta(seconds=round(event.eta_seconds))
+    return f"{line}  ETA {eta}"
+
+
+def _result(event: Finished) -> str:
+    lines = [
+        f"Wrote {event.output} in {timedelta(seconds=round(event.seconds))}: {decimal(event.source_bytes)} became "
+        f"{decimal(event.size_bytes)}, with {event.quantized_share:.1%} of the parameters quantized.",
+        *([describe_scores(event.scores) + "."] if event.scores else []),
+        *(f"Checked: {check}" for check in event.checks),
+        f"Serve it with: {event.serve_command}",
+    ]
+    return "\n".join(lines)

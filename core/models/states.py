@@ -1,0 +1,95 @@
+"""Hidden states between blocks. They lie on disk, so memory does not grow with the number of samples."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from io import BufferedIOBase
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from bitlathe.core.errors import RunFailed
+from bitlathe.core.models.network import Network
+
+
+@dataclass(frozen=True)
+class Batch:
+    samples: list[int]  # their numbers in the file
+    lengths: list[int]
+    hidden: Tensor  # [samples, longest, width], padded on the right
+
+    def real(self, tensor: Tensor) -> Tensor:
+        """Anything with a row for each position of the batch -> [tokens, width], without the padding."""
+        rows = tensor.reshape(len(self.lengths), max(self.lengths), -1)
+        if min(self.lengths) == max(self.lengths):
+            return rows.flatten(0, 1)
+        return torch.cat([sample[:length] for sample, length in zip(rows, self.lengths, strict=True)])
+
+
+@dataclass(frozen=True)
+class States:
+    """A file of [tokens, width], one sample after another."""
+
+    path: Path
+    lengths: Sequence[int]
+    width: int
+    dtype: torch.dtype
+    dropped: frozenset[int] = frozenset()  # in the file, but left out of the batches
+
+    @property
+    def kept_lengths(self) -> list[int]:
+        return [length for sample, length in enumerate(self.lengths) if sample not in self.dropped]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.path.is_file() and self.path.stat().st_size == sum(self.lengths) * self.width * self.dtype.itemsize
+
+    def without(self, samples: Collection[int]) -> "States":
+        return replace(self, dropped=self.dropped.union(samples))
+
+    def following(self, path: Path) -> "States":
+        """The file that these states' batches make when written in order."""
+        return States(path, self.kept_lengths, self.width, self.dtype)
+
+    def batches(self, tokens: int, device: torch.device) -> Iterator[Batch]:
+        with self.path.open("rb") as file:
+            for group in micro_batches(self.lengths, tokens):
+                lengths = [self.lengths[sample] for sample in group]
+                rows = read_rows(file, sum(lengths), self.width, self.dtype, device).split(lengths)
+                kept = {sample: row for sample, row in zip(group, rows, strict=True) if sample not in self.dropped}
+                if kept:
+                    hidden = pad_sequence(list(kept.values()), batch_first=True)
+                    yield Batch(list(kept), [len(row) for row in kept.values()], hidden)
+
+    def write(self, chunks: Iterable[Tensor]) -> None:
+        with self.path.open("wb") as file:
+            for chunk in chunks:
+                write_rows(file, chunk.to(self.dtype))
+
+
+def micro_batches(lengths: Sequence[int], tokens: int) -> Iterator[range]:
+    """Runs of samples that hold at most `tokens` once padded, or one sample. Lengths must not increase."""
+    first = 0
+    while first < len(lengths):
+        last = min(first + max(1, tokens // lengths[first]), len(lengths))
+        yield range(first, last)
+        first = last
+
+
+def embedded(path: Path, network: Network, table: Tensor, samples: Sequence[Sequence[int]]) -> States:
+    """The first block's input for `samples`, longest first."""
+    states = States(path, [len(ids) for ids in samples], table.shape[1], network.dtype)
+    states.write(network.embed(table, torch.tensor([ids], device="cpu"))[0] for ids in samples)
+    return states
+
+
+def read_rows(file: BufferedIOBase, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    buffer = torch.empty(rows, width, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    if file.readinto(buffer.view(torch.uint8).numpy().data) != buffer.nbytes:
+        raise RunFailed("A file of hidden states in the work folder is cut short. Delete that folder and start again.")
+    return buffer.to(device, non_blocking=True)
+
+
+def write_rows(file: BufferedIOBase, rows: Tensor) -> None:
+    file.write(rows.contiguous().cpu().view(torch.uint8).numpy().data)
