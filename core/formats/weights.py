@@ -1,10 +1,12 @@
 """A quantized linear in memory, between the solver and a format's packing."""
 
+import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-FP8_BLOCK = 128
+from bitlathe.core.formats.scheme import FP8_BLOCK, WHOLE_ROW, Grid
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,26 @@ class IntWeight:
         grouped = self.codes.unflatten(-1, (self.scales.shape[-1], -1)).float()
         return grouped.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(-2)
 
+    @staticmethod
+    def from_groups(
+        codes: Tensor, scales: Tensor, zeros: Tensor | None, grid: Grid, table: Tensor | None
+    ) -> "IntWeight":
+        """From stored groups. `table` gives each column's group; with no `zeros` they are the grid's middle.
+
+        A partial last group, or groups out of order, come back as smaller groups with their scales repeated.
+        """
+        columns = codes.shape[1]
+        size = columns if grid.group_size == WHOLE_ROW else grid.group_size
+        if zeros is None:
+            zeros = codes.new_full(scales.shape, 1 << grid.bits - 1)
+        in_order = torch.arange(columns, device=codes.device) // size
+        if table is not None and not torch.equal(table.long(), in_order):
+            scales, zeros = scales[:, table.long()], zeros[:, table.long()]
+        elif columns % size:
+            finer = in_order[:: math.gcd(columns, size)]
+            scales, zeros = scales[:, finer], zeros[:, finer]
+        return IntWeight(codes, scales.float(), zeros, grid.bits)
+
 
 @dataclass(frozen=True)
 class Fp8Weight:
@@ -28,11 +50,14 @@ class Fp8Weight:
 
     def dequantize(self) -> Tensor:
         """float32 [rows, columns]."""
-        rows, columns = self.values.shape
-        scales = self.scales.float()
-        if scales.numel() > 1 and scales.shape != (rows, 1):
-            scales = scales.repeat_interleave(FP8_BLOCK, 0)[:rows].repeat_interleave(FP8_BLOCK, 1)[:, :columns]
-        return self.values.float() * scales
+        return self.values.float() * spread_blocks(self.scales.float(), *self.values.shape)
+
+
+def spread_blocks(scales: Tensor, rows: int, columns: int) -> Tensor:
+    """FP8 scales of any of the three kinds, made to broadcast over [rows, columns]."""
+    if scales.numel() == 1 or scales.shape == (rows, 1):
+        return scales
+    return scales.repeat_interleave(FP8_BLOCK, 1)[:, :columns].repeat_interleave(FP8_BLOCK, 0)[:rows]
 
 
 QuantizedWeight = IntWeight | Fp8Weight

@@ -1,0 +1,1 @@
+"""AWQ: 4 bit with zero points, in the GEMM layout."""

@@ -1,0 +1,1 @@
+"""compressed-tensors: W4A16, and FP8 under its config."""

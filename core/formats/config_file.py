@@ -1,0 +1,36 @@
+"""An export's config.json: the source's own JSON, patched so that old and new engines read the same model."""
+
+from typing import Any
+
+
+def export_config(document: dict[str, Any], quantization_config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    patched = _patch(document, dtype)
+    if isinstance(document.get("text_config"), dict):
+        patched["text_config"] = _patch(document["text_config"], dtype)
+    return patched | {"quantization_config": quantization_config}
+
+
+def _patch(section: dict[str, Any], dtype: str) -> dict[str, Any]:
+    kept = {key: value for key, value in section.items() if key != "quantization_config"}
+    return kept | _legacy_rope(section) | {"dtype": dtype, "torch_dtype": dtype}
+
+
+def _legacy_rope(section: dict[str, Any]) -> dict[str, Any]:
+    """Older engines ignore transformers 5's `rope_parameters` without a word, and would use a default rotation."""
+    rope = section.get("rope_parameters")
+    if not isinstance(rope, dict) or section.get("rope_scaling"):  # transformers too prefers the legacy key
+        return {}
+    legacy: dict[str, Any] = {}
+    if "full_attention" in rope:  # Gemma 3 has a rotation for each kind of layer
+        if "rope_theta" in (local := rope.get("sliding_attention") or {}):
+            legacy["rope_local_base_freq"] = local["rope_theta"]
+        rope = rope["full_attention"] or {}
+    scaling = dict(rope)
+    kind = scaling.pop("rope_type", None) or scaling.get("type", "default")
+    hoisted = ["rope_theta", "partial_rotary_factor"]
+    if section.get("model_type") == "phi3":  # its older config class refuses any other key beside its two factors
+        hoisted.append("original_max_position_embeddings")
+    else:
+        scaling["rope_type"] = kind
+    legacy |= {key: scaling.pop(key) for key in hoisted if key in scaling}
+    return legacy if kind == "default" else legacy | {"rope_scaling": scaling | {"type": kind}}

@@ -1,0 +1,21 @@
+"""FP8 values are stored as they are, beside their scales."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from bitlathe.core.formats.fp8.layout import scale_suffix, tensors
+from bitlathe.core.formats.scheme import Scheme
+from bitlathe.core.formats.weights import Fp8Weight
+
+
+def pack(scheme: Scheme, weight: Fp8Weight) -> dict[str, Tensor]:
+    suffix = scale_suffix(scheme)
+    shape = tensors(scheme, *weight.values.shape)[suffix].shape
+    # Cloned, because the parts of a fused unit share their scales and safetensors refuses shared memory.
+    packed = {"weight": weight.values, suffix: weight.scales.reshape(shape).clone()}
+    return packed if weight.input_scale is None else packed | {"input_scale": weight.input_scale.reshape(1).clone()}
+
+
+def unpack(scheme: Scheme, packed: Mapping[str, Tensor]) -> Fp8Weight:
+    return Fp8Weight(packed["weight"], packed[scale_suffix(scheme)].float(), packed.get("input_scale"))

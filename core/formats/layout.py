@@ -1,0 +1,101 @@
+"""What an export will look like on disk, for any format, with no weights at hand and no torch."""
+
+import math
+import os
+import shlex
+import subprocess
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bitlathe.core.errors import Refused
+from bitlathe.core.formats.awq import layout as awq
+from bitlathe.core.formats.compressed import layout as compressed
+from bitlathe.core.formats.declaration import Declaration, Layout, Stored, setting, unsupported
+from bitlathe.core.formats.fp8 import layout as fp8
+from bitlathe.core.formats.gptq import layout as gptq
+from bitlathe.core.formats.names import unquantized_modules
+from bitlathe.core.formats.scheme import Grid, Scheme
+from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.project.settings import EngineName, Target
+
+if TYPE_CHECKING:
+    from bitlathe.core.planning.plan import Plan
+
+LAYOUTS: dict[str, Layout] = {"awq": awq, "gptq": gptq, "compressed-tensors": compressed, "fp8": fp8}
+BITS = {"awq": (4,), "gptq": (4, 8), "compressed-tensors": (4,)}  # the first is the default; FP8 has 8
+_ITEM_BYTES = {"I64": 8, "I32": 4, "F32": 4, "F16": 2, "F8_E4M3": 1}
+
+
+def scheme_for(target: Target, group_size: int | None) -> Scheme:
+    """The scheme that we write. FP8 has no use for the group size."""
+    allowed = BITS.get(target.format, (8,))
+    if target.bits is not None and target.bits not in allowed:
+        choices = " or ".join(map(str, allowed))
+        raise Refused(f"The {target.format} format cannot hold {target.bits:g} bits. Set bits to {choices}.")
+    static = target.activations == "static"
+    if static and target.format != "fp8":
+        raise Refused(f"Static activation scales need the fp8 format, not {target.format}. Choose fp8, or dynamic.")
+    if target.format not in BITS:
+        return Scheme(target.format, None, static)
+    assert group_size is not None
+    return Scheme(target.format, Grid(int(target.bits or allowed[0]), group_size, symmetric=target.format != "awq"))
+
+
+def stored_tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Stored]:
+    """One quantized linear's tensors by suffix; the first holds the codes."""
+    return LAYOUTS[scheme.method].tensors(scheme, rows, columns)
+
+
+def stored_bytes(scheme: Scheme, rows: int, columns: int) -> int:
+    tensors = stored_tensors(scheme, rows, columns).values()
+    return sum(_ITEM_BYTES[tensor.dtypes[0]] * math.prod(tensor.shape) for tensor in tensors)
+
+
+def quantization_config(
+    scheme: Scheme,
+    engine: EngineName,
+    architecture: Architecture,
+    kept: Collection[tuple[int, str]],
+    carried: Iterable[str] = (),
+) -> dict[str, Any]:
+    """`kept` holds (block, unit). `carried` holds the paths of linears outside the blocks, such as a vision tower's."""
+    return LAYOUTS[scheme.method].write_config(scheme, unquantized_modules(engine, architecture, kept, carried))
+
+
+def is_quantized(document: Mapping[str, Any], as_is: bool = False) -> bool:
+    """Whether config.json is a quantized checkpoint's. Block FP8 counts as a source, unless `as_is`."""
+    config = document.get("quantization_config")
+    block_fp8 = isinstance(config, dict) and config.get("quant_method") == "fp8" and config.get("weight_block_size")
+    return bool(config) and (as_is or not block_fp8)
+
+
+def read_declaration(document: Mapping[str, Any]) -> Declaration:
+    """What config.json, written by any tool, tells a server about the quantization."""
+    if not is_quantized(document, as_is=True):
+        raise Refused(
+            "config.json has no quantization_config, so this is not a quantized checkpoint. "
+            "Use `bitlathe quantize` to make one."
+        )
+    config = setting(document, dict, "quantization_config")
+    method = setting(config, str, "quant_method").lower()
+    if method not in LAYOUTS:
+        raise unsupported(f"is quantized as {method!r}, not as one of {', '.join(LAYOUTS)}")
+    if config.get("lm_head"):
+        raise unsupported("has a quantized lm_head")
+    return LAYOUTS[method].read_config(config)
+
+
+def serve_command(plan: "Plan", output: Path, dtype: str | None = None) -> str:
+    """The line that serves the export as it was planned."""
+    return serve_line(plan.target, plan.engine, output, dtype)
+
+
+def serve_line(target: Target, engine: EngineName, output: Path, dtype: str | None = None) -> str:
+    folder = str(Path(output).absolute())
+    if engine == "autoawq":
+        words = ["python", "-c", f"from awq import AutoAWQForCausalLM as M; M.from_quantized({folder!r})"]
+    else:
+        words = ["vllm", "serve", folder, "--tensor-parallel-size", str(target.tp)]
+        words += ["--enable-expert-parallel"] * target.expert_parallel + (["--dtype", dtype] if dtype else [])
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
