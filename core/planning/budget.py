@@ -1,0 +1,109 @@
+"""What an export weighs, on disk and on each serving GPU, and what the run that makes it needs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from bitlathe.core.formats.layout import stored_bytes, stored_tensors
+from bitlathe.core.formats.scheme import Scheme
+from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.description import Block
+from bitlathe.core.planning.server import Server
+from bitlathe.core.planning.units import Unit, row_extents
+from bitlathe.core.project.settings import Sampling
+
+if TYPE_CHECKING:
+    from bitlathe.core.planning.plan import Plan
+
+PLAIN = 2  # bytes of a 16-bit value
+FLOAT32 = 4
+HEADER_ENTRY = 115  # a tensor's line in a safetensors header
+LIBRARIES = 600 << 20  # torch and transformers, before any weight is read
+EXPERT_BATCH = 1 << 30
+WORK_COPIES = 3
+
+
+@dataclass(frozen=True)
+class RunBudget:
+    memory_bytes: int  # the peak, on the device that computes
+    disk_bytes: int  # free space needed beside the output, the export included
+
+
+def describe_bytes(count: int, *, signed: bool = False) -> str:
+    scale, unit = next(((10**n, u) for n, u in ((12, "TB"), (9, "GB"), (6, "MB")) if abs(count) >= 10**n), (1000, "kB"))
+    return f"{count / scale:{'+' if signed else ''}.{2 if abs(count) < 10 * scale else 1}f} {unit}"
+
+
+def unit_bytes(scheme: Scheme, unit: Unit) -> int:
+    """In the files, for all its blocks."""
+    tensors = 1 if unit.kept else len(stored_tensors(scheme, 128, 128))
+    return len(unit.blocks) * sum(
+        linear.count * (_weight_bytes(scheme, unit, linear.rows, linear.columns) + tensors * HEADER_ENTRY)
+        for linear in unit.linears
+    )
+
+
+def other_bytes(architecture: Architecture) -> int:
+    """The language model's tensors that are never quantized."""
+    shapes = [
+        *architecture.outer_shapes().values(),
+        *(shape for block in architecture.blocks for _, shape in block.plain),
+    ]
+    return sum(PLAIN * math.prod(shape) + HEADER_ENTRY for shape in shapes)
+
+
+def prediction_bytes(architecture: Architecture) -> int:
+    """Multi-token-prediction layers, carried in 16 bit: a block, a projection, and their own embedding and head."""
+    config = architecture.config
+    hidden = config.size("hidden_size")
+    extras = 2 * hidden * (hidden + config.size("vocab_size"))
+    return PLAIN * config.count("num_nextn_predict_layers") * (_parameters(architecture.blocks[-1]) + extras)
+
+
+def gpu_bytes(architecture: Architecture, server: Server, units: Sequence[Unit]) -> int:
+    """The language model's weights on the fullest serving GPU, with no KV cache or activations."""
+    tp = server.target.tp
+    tables = sum(PLAIN * math.prod(shape) for shape in architecture.outer_shapes().values() if len(shape) == 2)
+    total = other_bytes(architecture) - tables + tables // tp
+    for unit in units:
+        ranks = server.ranks(unit)
+        for linear in unit.linears:
+            rows = sum(part.share for part in row_extents(linear, ranks))
+            columns = linear.columns // (ranks if linear.split == "columns" else 1)
+            held = _weight_bytes(server.scheme, unit, rows, columns)
+            if linear.name.endswith("kv_b_proj") and not unit.kept:  # vLLM rebuilds it in 16 bit
+                held += PLAIN * rows * columns
+            total += held * len(unit.blocks) * (linear.count if ranks == tp else math.ceil(linear.count / tp))
+    return total
+
+
+def run_budget(plan: "Plan", sampling: Sampling | None) -> RunBudget:
+    """An estimate. `sampling` is None for a run that needs no calibration."""
+    architecture = plan.architecture
+    hidden = architecture.config.size("hidden_size")
+    blocks = {id(block): block for block in architecture.blocks}.values()
+    table = PLAIN * hidden * architecture.config.size("vocab_size")
+    peak = max(2 * table, *(_block_memory(block, plan.scheme, sampling is not None) for block in blocks))
+    states = 2 * PLAIN * hidden * sampling.samples * sampling.seq_len if sampling else 0
+    return RunBudget(LIBRARIES + peak, plan.size_bytes + states)
+
+
+def _block_memory(block: Block, scheme: Scheme, calibrated: bool) -> int:
+    """The block, its packed result, H for each distinct dense input, and the solver's copies."""
+    packed = sum(linear.count * stored_bytes(scheme, linear.rows, linear.columns) for linear in block.linears)
+    dense = {linear.name: linear for linear in block.linears if linear.kind != "expert"}
+    inputs = [next((dense[name].columns for name in feed.readers if name in dense), 0) for feed in block.feeds]
+    moments = [FLOAT32 * columns**2 for columns in inputs] if calibrated else [0]
+    largest = max(FLOAT32 * linear.rows * linear.columns for linear in dense.values())
+    routed = sum(FLOAT32 * linear.parameters for linear in block.linears if linear.kind == "expert")
+    work = max(WORK_COPIES * max(largest, *moments), min(EXPERT_BATCH, WORK_COPIES * routed))
+    return PLAIN * _parameters(block) + packed + sum(moments) + work
+
+
+def _parameters(block: Block) -> int:
+    return sum(linear.parameters for linear in block.linears) + sum(math.prod(shape) for _, shape in block.plain)
+
+
+def _weight_bytes(scheme: Scheme, unit: Unit, rows: int, columns: int) -> int:
+    return PLAIN * rows * columns if unit.kept else stored_bytes(scheme, rows, columns)

@@ -1,0 +1,87 @@
+"""A plan in words: what was wrong, what was done about it, and what else could be done."""
+
+from collections.abc import Iterator, Sequence
+
+from bitlathe.core.events import Finding
+from bitlathe.core.planning.engines import ENGINES
+from bitlathe.core.planning.fixes import Fix, describe_cost
+from bitlathe.core.planning.search import Candidate
+from bitlathe.core.planning.server import Server
+from bitlathe.core.planning.verdicts import Verdict, judge_units
+
+COSTLY = 0.05
+
+
+def explain(start: Candidate, chosen: Candidate, fixes: Sequence[Fix], other_bytes: int) -> list[Finding]:
+    """`start` is the model with no fix, and `chosen` is what will be written."""
+    others = [fix for fix in fixes if not fix.applied]
+    advice = f"You can {'; or '.join(map(str, others))}." if others else ""
+    remedy = advice or "No fix serves here. Choose another TP size, format, GPU or engine."
+    found = [v.finding(remedy if v.speed == "fails" else advice) for v in chosen.verdicts if v.speed != "fast"]
+    found += _announce(start, chosen, start.size_bytes + other_bytes)
+    for fix in fixes:
+        if fix.applied and fix.extra_share > COSTLY:
+            found.append(_costly(fix, others))
+    return found + list(_in_other_engines(start))
+
+
+def _troubles(candidate: Candidate) -> list[Verdict]:
+    return [verdict for verdict in candidate.verdicts if verdict.unit and verdict.speed != "fast"]
+
+
+def _announce(start: Candidate, chosen: Candidate, total: int) -> Iterator[Finding]:
+    """One finding for each fix, with the layer that called for it."""
+
+    def finding(code: str, cause: Verdict, action: str, extra: int, setting: str = "fix") -> Finding:
+        slow = f" It would run on a slower kernel ({cause.kernel})." if cause.speed == "slow" else ""
+        message = f"{cause.reason}{slow} {action} ({describe_cost(extra, extra / total)})."
+        return Finding(code=code, severity="warning", module=cause.module, message=message, setting=setting)
+
+    unfixed = Candidate.unchanged(chosen.source, chosen.server, start.units)  # at the chosen group size
+    if chosen.group_size != start.group_size:
+        remaining = {verdict.module for verdict in _troubles(unfixed)}
+        cause = min(_troubles(start), key=lambda verdict: (verdict.module in remaining, verdict.speed != "fails"))
+        action = f"The group size is {chosen.group_size} instead"
+        yield finding("smaller-group", cause, action, unfixed.size_bytes - start.size_bytes, "group_size")
+    causes = {verdict.module: verdict for verdict in _troubles(unfixed)}
+    steps = list(zip(unfixed.choices, chosen.choices, strict=True))
+    for key, width in chosen.changes.items():
+        padded = [(old, new) for old, new in steps if old.unit.width_key == key and not new.newly_kept]
+        modules = [old.unit.module(chosen.source) for old, _ in steps if old.unit.width_key == key]
+        cause = min((causes[each] for each in modules if each in causes), key=lambda verdict: verdict.speed != "fails")
+        action = f"{key} is padded with zeros from {chosen.source.config[key]} to {width}, which changes no output"
+        yield finding("padded", cause, action, sum(new.size_bytes - old.size_bytes for old, new in padded))
+    for old, new in steps:
+        if new.newly_kept:
+            cause = causes[old.unit.module(chosen.source)]
+            yield finding("kept-16-bit", cause, "The layer is kept in 16 bit", new.size_bytes - old.size_bytes)
+
+
+def _costly(applied: Fix, others: Sequence[Fix]) -> Finding:
+    cheaper = "; or ".join(str(fix) for fix in others if fix.extra_bytes < applied.extra_bytes)
+    return Finding(
+        code="costly-fix",
+        severity="warning",
+        message=f"The fix makes the export {applied.extra_share:.1%} larger.",
+        advice=f"It is cheaper to {cheaper}." if cheaper else "Nothing cheaper loads at this TP size.",
+        setting="group_size" if "group_size" in applied.settings else "format",
+    )
+
+
+def _in_other_engines(start: Candidate) -> Iterator[Finding]:
+    """Routed experts are where vLLM's versions differ most."""
+    for unit in (choice.unit for choice in start.choices if choice.unit.routed and choice.speed != "fast"):
+        fates = []
+        for engine in (engine for engine in ENGINES.values() if engine.tensor_parallel):
+            server = Server(
+                start.source, start.server.scheme, start.server.target.model_copy(update={"engine": engine.name})
+            )
+            verdicts = judge_units(start.source, server, [unit])
+            failure = next((verdict for verdict in verdicts if verdict.speed == "fails"), None)
+            slower = "the slower " if verdicts[-1].speed == "slow" else ""
+            fates.append(f"{engine.title} {'cannot load them' if failure else f'uses {slower}{verdicts[-1].kernel}'}")
+        if any(verdict.unit for verdict in start.verdicts):
+            message = f"With these experts as they stand, {'; '.join(fates)}."
+            yield Finding(
+                code="engines", severity="info", module=unit.module(start.source), message=message, setting="engine"
+            )

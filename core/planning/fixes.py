@@ -1,0 +1,106 @@
+"""The ways around a layer that fails or is slow, each with its cost and the settings that choose it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from bitlathe.core.planning.budget import describe_bytes
+from bitlathe.core.planning.search import GROUP_SIZES, Candidate, Search
+from bitlathe.core.planning.server import Speed
+from bitlathe.core.project.settings import Target
+
+FixKind = Literal["pad", "keep", "group", "expert-parallel", "format", "slower-kernel"]
+
+
+@dataclass(frozen=True)
+class Fix:
+    kind: FixKind
+    title: str  # such as "pad intermediate_size from 10944 to 11008"
+    extra_bytes: int  # against the export with no fix
+    extra_share: float
+    speed: Speed  # "fast" or "slow"
+    settings: dict[str, Any]  # the fields of Target that choose it
+    options: str  # the same, for the command line
+    applied: bool
+
+    @property
+    def cost(self) -> str:
+        return describe_cost(self.extra_bytes, self.extra_share)
+
+    def __str__(self) -> str:
+        slower = ", on a slower kernel" if self.speed == "slow" and self.kind != "slower-kernel" else ""
+        return f"{self.title} ({self.cost}{slower}; {self.options})"
+
+
+def describe_cost(extra_bytes: int, share: float) -> str:
+    if not extra_bytes:
+        return "no larger"
+    return f"{describe_bytes(extra_bytes, signed=True)}, {f'{share:+.1%}' if abs(share) >= 0.0005 else 'under 0.1%'}"
+
+
+def find_fixes(search: Search, target: Target, other_bytes: int) -> tuple[Fix, ...]:
+    """Fast ones first, then the cheapest. `other_bytes` is what the export holds besides the blocks' linears."""
+    start, chosen = search.unfixed(target), search.best(target)
+    fixes: dict[str, Fix] = {}
+    for kind, settings, candidate in _attempts(search, target, start):
+        if candidate.speed == "fails" or (candidate.rank[:-1] >= start.rank[:-1] and kind != "slower-kernel"):
+            continue
+        title, extra = _title(start, candidate), candidate.size_bytes - start.size_bytes
+        if start.group_size:
+            settings = {"group_size": start.group_size} | settings
+        share = extra / (start.size_bytes + other_bytes)
+        applied = title == _title(start, chosen)
+        fixes.setdefault(
+            title, Fix(kind, title, extra, share, candidate.speed, settings, _options(settings, target), applied)
+        )
+    return tuple(sorted(fixes.values(), key=lambda fix: (fix.speed != "fast", fix.extra_bytes)))
+
+
+def _attempts(search: Search, target: Target, start: Candidate) -> Iterator[tuple[FixKind, dict[str, Any], Candidate]]:
+    troubled = [choice for choice in start.choices if choice.speed != "fast"]
+    if not troubled:
+        return
+    changes: list[tuple[FixKind, dict[str, Any]]] = [("pad", {})]
+    changes += [("group", {"group_size": size}) for size in GROUP_SIZES if size < (start.group_size or 0)]
+    if any(choice.unit.routed for choice in troubled):
+        changes.append(("expert-parallel", {"expert_parallel": True}))
+    if target.format == "fp8-block":
+        changes.append(("format", {"format": "fp8-channel"}))
+    for kind, change in changes:
+        candidate = search.best(start.server.target.model_copy(update=change | {"fix": True}))
+        needs_fixing = {"fix": True} if candidate.changes or candidate.newly_kept else {}
+        yield "keep" if kind == "pad" and not candidate.changes else kind, change | needs_fixing, candidate
+    failing = [choice.unit for choice in troubled if choice.speed == "fails"]
+    if not failing:
+        yield "slower-kernel", {"fix": False}, start
+    elif sum(unit.parameters for unit in failing) <= search.most_kept:
+        names = list(dict.fromkeys(unit.name for unit in failing))
+        candidate = search.keeping(start, names)
+        no_padding = {"fix": False} if candidate.speed == "slow" else {}
+        yield "keep", {"skip": (*target.skip, *names)} | no_padding, candidate
+
+
+def _title(start: Candidate, candidate: Candidate) -> str:
+    before, after = start.server.target, candidate.server.target
+    steps = ["use expert parallelism"] * (after.expert_parallel > before.expert_parallel)
+    if after.format != before.format:
+        steps.append(f"use {after.format}")
+    if candidate.group_size != start.group_size:
+        steps.append(f"use group {candidate.group_size}")
+    steps += [f"pad {key} from {start.source.config[key]} to {width}" for key, width in candidate.changes.items()]
+    if names := dict.fromkeys(unit.name for unit in candidate.newly_kept):
+        steps.append(f"keep {' and '.join(names)} in 16 bit")
+    return ", ".join(steps) or "accept the slower kernel"
+
+
+def _options(settings: dict[str, Any], target: Target) -> str:
+    words = []
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if name == "skip":
+            words += [f"--skip {pattern}" for pattern in value if pattern not in target.skip]
+        elif isinstance(value, bool):
+            words += [f"--{flag}" if value else f"--no-{flag}"] * (value != getattr(target, name) or not value)
+        else:
+            words.append(f"--{flag} {value}")
+    return " ".join(words) or "the default"

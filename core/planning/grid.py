@@ -1,0 +1,71 @@
+"""Every group size against every TP size, for one model and target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from bitlathe.core.formats.layout import BITS
+from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.planning import budget
+from bitlathe.core.planning.fixes import Fix, find_fixes
+from bitlathe.core.planning.search import GROUP_SIZES, Search
+from bitlathe.core.planning.skips import match_skips
+from bitlathe.core.planning.units import find_units
+from bitlathe.core.planning.verdicts import Verdict, possible_tp_sizes
+from bitlathe.core.project.settings import Target
+
+USUAL_TP_SIZES = (1, 2, 4, 8)
+LARGEST_SHOWN = 16
+Status = Literal["loads", "slow", "fixed", "fails"]
+
+
+@dataclass(frozen=True)
+class Cell:
+    group_size: int | None  # None for FP8
+    tp: int
+    status: Status
+    size_bytes: int
+    troubles: tuple[Verdict, ...]  # what fails or is slow before any fix, worst first
+    fixes: tuple[Fix, ...]  # fast ones first, then the cheapest
+
+    @property
+    def applied(self) -> Fix | None:
+        """The fix behind the status "fixed"."""
+        return next((fix for fix in self.fixes if fix.applied and self.status == "fixed"), None)
+
+
+@dataclass(frozen=True)
+class PlanGrid:
+    group_sizes: tuple[int | None, ...]
+    tp_sizes: tuple[int, ...]
+    cells: dict[tuple[int | None, int], Cell]  # by (group size, TP size)
+
+
+def plan_grid(architecture: Architecture, target: Target, tp_sizes: Sequence[int] | None = None) -> PlanGrid:
+    """Each cell is what `make_plan` gives for the target with that group size and TP size.
+
+    By default the TP sizes are the usual ones, the target's, and those up to 16 that the heads allow.
+    """
+    if tp_sizes is None:
+        possible = (tp for tp in possible_tp_sizes(architecture) if tp <= LARGEST_SHOWN)
+        tp_sizes = sorted({*USUAL_TP_SIZES, target.tp, *possible})
+    group_sizes = GROUP_SIZES if target.format in BITS else (None,)
+    search = Search(architecture, find_units(architecture, match_skips(architecture, target.skip)[0]))
+    other_bytes = budget.other_bytes(architecture) + budget.prediction_bytes(architecture)
+    cells = {
+        (size, tp): _cell(search, target.model_copy(update={"group_size": size or "auto", "tp": tp}), other_bytes)
+        for size in group_sizes
+        for tp in tp_sizes
+    }
+    return PlanGrid(group_sizes, tuple(tp_sizes), cells)
+
+
+def _cell(search: Search, target: Target, other_bytes: int) -> Cell:
+    chosen = search.best(target)
+    status: Status = "loads" if chosen.speed == "fast" else chosen.speed
+    if status != "fails" and (chosen.changes or chosen.newly_kept):
+        status = "fixed"
+    troubles = [verdict for verdict in search.unfixed(target).verdicts if verdict.speed != "fast"]
+    troubles.sort(key=lambda verdict: verdict.speed != "fails")
+    fixes = find_fixes(search, target, other_bytes)
+    return Cell(chosen.group_size, target.tp, status, chosen.size_bytes + other_bytes, tuple(troubles), fixes)

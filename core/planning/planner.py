@@ -1,0 +1,62 @@
+"""From a model's config and a target to the plan of an export."""
+
+from collections.abc import Iterator
+
+from bitlathe.core.events import Finding
+from bitlathe.core.formats.layout import BITS, quantization_config
+from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.planning import budget
+from bitlathe.core.planning.findings import explain
+from bitlathe.core.planning.fixes import find_fixes
+from bitlathe.core.planning.plan import Plan
+from bitlathe.core.planning.search import Search
+from bitlathe.core.planning.skips import match_skips
+from bitlathe.core.planning.units import find_units
+from bitlathe.core.project.settings import Target
+
+SEVERITIES = ("error", "warning", "info")
+
+
+def make_plan(architecture: Architecture, target: Target, carried_bytes: int | None = None) -> Plan:
+    """A plan that cannot load says why in its findings; only settings that make no sense are refused.
+
+    `carried_bytes` is the size of the tensors outside the language model, where the files are at hand to tell.
+    """
+    skipped, findings = match_skips(architecture, target.skip)
+    search = Search(architecture, find_units(architecture, skipped))
+    chosen = search.best(target)
+    padded = architecture.changed(chosen.changes)
+    other_bytes = budget.other_bytes(padded) + (
+        budget.prediction_bytes(padded) if carried_bytes is None else carried_bytes
+    )
+    fixes = find_fixes(search, target, other_bytes)
+    findings += explain(search.unfixed(target), chosen, fixes, other_bytes)
+    findings += _notes(architecture, target, carried_bytes)
+    server = chosen.server
+    kept = frozenset((block, unit.name) for unit in chosen.units if unit.kept for block in unit.blocks)
+    return Plan(
+        target=target,
+        engine=server.engine.name,
+        scheme=server.scheme,
+        source=architecture,
+        architecture=padded,
+        config_changes=chosen.changes,
+        kept=kept,
+        loads=chosen.speed != "fails",
+        findings=tuple(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))),
+        quantization_config=quantization_config(server.scheme, server.engine.name, padded, kept),
+        size_bytes=chosen.size_bytes + other_bytes,
+        quantized_share=sum(unit.parameters for unit in chosen.units if not unit.kept) / padded.parameters,
+        gpu_bytes=budget.gpu_bytes(padded, server, chosen.units),
+        verdicts=chosen.verdicts,
+        fixes=fixes,
+    )
+
+
+def _notes(architecture: Architecture, target: Target, carried_bytes: int | None) -> Iterator[Finding]:
+    if target.format not in BITS and target.group_size != "auto":
+        message = f"The {target.format} format has no groups, so the group size {target.group_size} is not used."
+        yield Finding(code="group-unused", severity="info", message=message, setting="group_size")
+    if carried_bytes is None and "vision_config" in architecture.document:
+        message = "The sizes leave out the vision tower, which is carried over as it is."
+        yield Finding(code="size-partial", severity="info", message=message)

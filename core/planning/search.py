@@ -1,0 +1,156 @@
+"""The search for the smallest export that loads on the fast kernels."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from bitlathe.core.formats.layout import BITS, scheme_for
+from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.planning.budget import unit_bytes
+from bitlathe.core.planning.server import Server, Speed, worst
+from bitlathe.core.planning.units import Unit
+from bitlathe.core.planning.verdicts import Verdict, judge_units
+from bitlathe.core.project.settings import Target
+
+GROUP_SIZES = (128, 64, 32)
+WIDEST_TILE = 128  # every rule on a GPU's share of a width asks for a divisor of this
+MOST_KEPT = 0.25  # the share of the linears' weights that a fix may leave in 16 bit
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What becomes of one kind of layer."""
+
+    original: Unit
+    unit: Unit
+    speed: Speed
+    size_bytes: int
+
+    @property
+    def newly_kept(self) -> bool:
+        return self.unit.kept and not self.original.kept
+
+
+def _rank(choices: list[Choice]) -> tuple[int, ...]:
+    """Lower is better: first load, then be fast, then be small."""
+    failing, slow = (sum(c.original.parameters for c in choices if c.speed == speed) for speed in ("fails", "slow"))
+    return failing, slow, sum(choice.size_bytes for choice in choices)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to export the model."""
+
+    source: Architecture
+    server: Server
+    choices: list[Choice]
+    changes: dict[str, int]  # config key: padded width
+
+    @staticmethod
+    def unchanged(source: Architecture, server: Server, units: list[Unit]) -> "Candidate":
+        return Candidate(source, server, [_choose(server, unit, unit) for unit in units], {})
+
+    @property
+    def group_size(self) -> int | None:
+        return grid.group_size if (grid := self.server.scheme.grid) else None
+
+    @property
+    def units(self) -> list[Unit]:
+        return [choice.unit for choice in self.choices]
+
+    @property
+    def newly_kept(self) -> list[Unit]:
+        return [choice.unit for choice in self.choices if choice.newly_kept]
+
+    @property
+    def size_bytes(self) -> int:
+        """Of the blocks' linears, which are all that candidates differ in."""
+        return self.rank[-1]
+
+    @cached_property
+    def rank(self) -> tuple[int, ...]:
+        return _rank(self.choices)
+
+    @cached_property
+    def verdicts(self) -> tuple[Verdict, ...]:
+        return judge_units(self.source, self.server, self.units)
+
+    @property
+    def speed(self) -> Speed:
+        return worst(verdict.speed for verdict in self.verdicts)
+
+
+class Search:
+    """Candidates for one model with the user's skips. They are remembered, as a grid's cells ask for the same ones."""
+
+    def __init__(self, source: Architecture, units: list[Unit]) -> None:
+        self.source, self.units = source, units
+        self.most_kept = MOST_KEPT * sum(unit.parameters for unit in units)
+        self._found: dict[Target, Candidate] = {}
+
+    def best(self, target: Target) -> Candidate:
+        """What these settings lead to."""
+        if target not in self._found:
+            self._found[target] = self._best(target)
+        return self._found[target]
+
+    def unfixed(self, target: Target) -> Candidate:
+        """The model as it stands, at the group size asked for or else the largest."""
+        group_size = GROUP_SIZES[0] if target.group_size == "auto" else target.group_size
+        return self.best(target.model_copy(update={"group_size": group_size, "fix": False}))
+
+    def keeping(self, start: Candidate, names: list[str]) -> Candidate:
+        choices = [
+            _choose(start.server, c.original, replace(c.unit, kept=True)) if c.unit.name in names else c
+            for c in start.choices
+        ]
+        return replace(start, choices=choices)
+
+    def _best(self, target: Target) -> Candidate:
+        if target.group_size != "auto" and not target.fix:
+            server = Server(self.source, scheme_for(target, target.group_size), target)
+            return Candidate.unchanged(self.source, server, self.units)
+        start = self.unfixed(target)
+        if not any(start.rank[:-1]) or not any(verdict.unit for verdict in start.verdicts):
+            return start  # there is nothing to fix, or no fix could help
+        if target.group_size == "auto" and target.format in BITS:
+            found = [self.best(target.model_copy(update={"group_size": size})) for size in GROUP_SIZES]
+            return min(found, key=lambda candidate: candidate.rank)
+        return self._fixed(start) if target.fix else start
+
+    def _fixed(self, start: Candidate) -> Candidate:
+        """Layers that share a config key are padded together. If any layer still fails, nothing is changed."""
+        choices, changes, room = {choice.original: choice for choice in start.choices}, {}, self.most_kept
+        for key in dict.fromkeys(unit.width_key for unit in self.units):
+            units = [unit for unit in self.units if unit.width_key == key]
+            if all(choices[unit].speed == "fast" for unit in units):
+                continue
+            width = self.source.config.size(key) if key else 0
+            tried = {
+                each: _at_width(start.server, units, each, room) for each in _widths(width, start.server.target.tp)
+            }
+            best = min(tried, key=lambda each: _rank(tried[each]))
+            if key and best != width:
+                changes[key] = best
+            choices |= {choice.original: choice for choice in tried[best]}
+            room -= sum(choice.unit.parameters for choice in tried[best] if choice.newly_kept)
+        fixed = Candidate(self.source, start.server, list(choices.values()), changes)
+        return start if fixed.rank[0] else fixed
+
+
+def _choose(server: Server, original: Unit, unit: Unit) -> Choice:
+    return Choice(original, unit, server.load(unit).speed, unit_bytes(server.scheme, unit))
+
+
+def _widths(width: int, tp: int) -> list[int]:
+    """The width itself, and the next multiple of everything that a rule could ask of it."""
+    steps = {ranks * tile for ranks in (1, tp) for tile in (1, 8, 16, 32, 64, WIDEST_TILE)}
+    steps |= {step // shared for step in steps for shared in (2, 3, 4) if step % shared == 0}  # for shared experts
+    return sorted({-(-width // step) * step for step in steps})
+
+
+def _at_width(server: Server, units: list[Unit], width: int, room: float) -> list[Choice]:
+    """Padded to this width (0: they have none), with what still fails left in 16 bit if there is room for that."""
+    choices = [_choose(server, unit, unit.widened(width) if width else unit) for unit in units]
+    if sum(choice.unit.parameters for choice in choices if choice.speed == "fails") > room:
+        return choices
+    return [_choose(server, c.original, replace(c.unit, kept=True)) if c.speed == "fails" else c for c in choices]

@@ -1,0 +1,163 @@
+"""What a server does with a model as it stands: first with the whole, then with each kind of layer."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from bitlathe.core.events import Finding
+from bitlathe.core.formats.scheme import Scheme
+from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.planning.engines import ENGINES, FLOAT16
+from bitlathe.core.planning.rules import Engine
+from bitlathe.core.planning.server import Server, Speed
+from bitlathe.core.planning.units import Unit, find_units
+from bitlathe.core.project.settings import Target
+
+VOCABULARY_PADDING = 64
+FIRST_BFLOAT16_SM = 80
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On one kind of layer or, where `unit` is empty, on something that stops the whole model."""
+
+    module: str  # such as model.layers.1-26.mlp.experts
+    speed: Speed
+    code: str = ""
+    reason: str = ""  # the arithmetic, unless it is fast
+    advice: str = ""
+    setting: str = ""
+    unit: str = ""
+    blocks: tuple[int, ...] = ()
+    kept: bool = False
+    shape: str = ""  # inputs x outputs on one GPU
+    kernels: dict[int, str] = field(default_factory=dict)  # by SM
+    flags: tuple[str, ...] = ()  # what `vllm serve` must be given
+
+    @property
+    def kernel(self) -> str:
+        """Such as "Marlin; Machete on SM 90"."""
+        names = list(dict.fromkeys(self.kernels.values()))
+        places = {name: ", ".join(str(sm) for sm, used in self.kernels.items() if used == name) for name in names}
+        return "; ".join([*names[:1], *(f"{name} on SM {places[name]}" for name in names[1:])])
+
+    def finding(self, advice: str = "") -> Finding:
+        """For a verdict that is not fast."""
+        slower = f" It runs on a slower kernel ({self.kernel})." if self.speed == "slow" else ""
+        every_layer = ", which moves every layer to that kernel" if "--quantization" in self.flags else ""
+        flags = f" Serve it with {' '.join(self.flags)}{every_layer}." if self.flags else ""
+        return Finding(
+            code=self.code,
+            severity="error" if self.speed == "fails" else "warning",
+            module=self.module,
+            message=self.reason + slower + flags,
+            advice=self.advice or advice,
+            setting=self.setting,
+        )
+
+
+def judge(
+    architecture: Architecture, scheme: Scheme, target: Target, kept: Collection[tuple[int, str]] = ()
+) -> tuple[Verdict, ...]:
+    """The verdicts with no fix applied. The model loads if none has the speed "fails"."""
+    return judge_units(architecture, Server(architecture, scheme, target), find_units(architecture, kept))
+
+
+def judge_units(architecture: Architecture, server: Server, units: Sequence[Unit]) -> tuple[Verdict, ...]:
+    uneven = tuple(_judge_split(architecture, server))
+    if uneven or not server.rules.linears.kernels:  # a layer's share would mean nothing
+        return (*uneven, *_judge_engine(architecture, server, units, False))
+    layers = [_judge_unit(architecture, server, unit) for unit in units]
+    float16 = any(FLOAT16[-1] in verdict.flags for verdict in layers)
+    return (*_judge_engine(architecture, server, units, float16), *layers)
+
+
+def possible_tp_sizes(architecture: Architecture) -> list[int]:
+    """Those at which vLLM can divide the heads and the vocabulary. No fix changes them."""
+    heads = architecture.config.size("num_attention_heads")
+    return [tp for tp in range(1, min(heads, 1024) + 1) if not _uneven(architecture, tp)]
+
+
+def _judge_unit(architecture: Architecture, server: Server, unit: Unit) -> Verdict:
+    outcome, extents = server.load(unit), unit.extents(server.ranks(unit))
+    sides = ("hidden", "inputs") if unit.routed else ("inputs", "outputs")
+    return Verdict(
+        unit.module(architecture),
+        outcome.speed,
+        outcome.code,
+        outcome.reason,
+        setting={"cannot-skip": "skip", "no-kernel": "engine"}.get(
+            outcome.code, "group_size" if server.scheme.grid else "format"
+        ),
+        unit=unit.name,
+        blocks=unit.blocks,
+        kept=unit.kept,
+        shape=" x ".join(str(extent[0].share) for side in sides for axis, extent in extents.items() if axis == side),
+        kernels={sm: kernel.name for sm, kernel in zip(server.sms, outcome.kernels, strict=False)},
+        flags=max((kernel.flags for kernel in outcome.kernels), key=len, default=()),
+    )
+
+
+def _uneven(architecture: Architecture, tp: int) -> str:
+    heads = architecture.config.size("num_attention_heads")
+    if heads % tp:
+        return f"{heads} attention heads / {tp} = {heads / tp:.4g} is not a whole number."
+    for kv_heads in {part.kv_heads for linear in architecture.blocks[0].linears for part in linear.parts}:
+        if kv_heads and kv_heads % tp and tp % kv_heads:
+            return f"{kv_heads} KV heads can be neither divided among {tp} GPUs nor copied evenly to them."
+    vocabulary = -(-architecture.config.size("vocab_size") // VOCABULARY_PADDING) * VOCABULARY_PADDING
+    if vocabulary % tp:
+        return f"The vocabulary, as vLLM pads it, {vocabulary} / {tp} = {vocabulary / tp:.8g} is not a whole number."
+    return ""
+
+
+def _judge_split(architecture: Architecture, server: Server) -> Iterator[Verdict]:
+    engine, tp, body = server.engine, server.target.tp, architecture.body
+    if tp > 1 and not engine.tensor_parallel:
+        yield Verdict(body, "fails", "tp", f"{engine.title} has no tensor parallelism.", "Use --tp 1.", "tp")
+    elif reason := _uneven(architecture, tp):
+        sizes = ", ".join(map(str, possible_tp_sizes(architecture)))
+        yield Verdict(body, "fails", "tp", reason, f"The TP sizes that work are {sizes}.", "tp")
+
+
+def _lacks(engine: Engine, architecture: Architecture) -> str | None:
+    types = (architecture.model_type, architecture.document.get("model_type"))
+    return next((note for model_type, note in engine.lacks.items() if model_type in types), None)
+
+
+def _judge_engine(architecture: Architecture, server: Server, units: Sequence[Unit], float16: bool) -> list[Verdict]:
+    engine, target, scheme, family = server.engine, server.target, server.scheme, architecture.family.title
+    experts = max((unit.linears[0].count for unit in units if unit.routed), default=0)
+    found = []
+
+    def fail(code: str, reason: str, advice: str, setting: str) -> None:
+        found.append(Verdict(architecture.body, "fails", code, reason, advice, setting))
+
+    if (note := _lacks(engine, architecture)) is not None:
+        others = " or ".join(name for name, other in ENGINES.items() if _lacks(other, architecture) is None)
+        fail(
+            "engine-family",
+            f"{engine.title} cannot serve {family}. {note}".strip(),
+            f"Use --engine {others}.",
+            "engine",
+        )
+    if not server.rules.linears.kernels:
+        reason = f"{engine.title} does not read {scheme.format} as {scheme.method}."
+        fail("engine-format", reason, "Choose another format, or --engine vllm-0.35.", "format")
+    if scheme.reordered and not server.rules.reads_reordered:
+        reason = f"{engine.title} does not read columns that are reordered at run time (desc_act, actorder)."
+        fail("reordered", reason, "Serve it with vLLM 0.10, or quantize the original model again.", "engine")
+    if missing := [sm for sm in server.sms if sm not in engine.sms]:
+        fail("engine-gpu", f"{engine.title} does not run on SM {missing[0]}.", "Choose another engine or GPU.", "gpu")
+    if architecture.model_type in engine.no_float16 and (float16 or min(server.sms) < FIRST_BFLOAT16_SM):
+        reason = f"{engine.title} refuses {family} in float16, and this GPU or kernel has no bfloat16."
+        fail("float16", reason, "Choose a GPU of SM 80 or above and a layout that gets the fast kernels.", "gpu")
+    if target.expert_parallel and not (engine.expert_parallel and experts):
+        reason = f"{engine.title} has no expert parallelism." if experts else "The model has no experts to spread."
+        fail("expert-parallel", reason, "Leave out --expert-parallel.", "expert_parallel")
+    if 0 < experts < target.tp and (target.expert_parallel or architecture.model_type in engine.an_expert_each):
+        fail("tp", f"{experts} experts are too few for {target.tp} GPUs.", f"Use a TP size up to {experts}.", "tp")
+    partly = {unit.name for unit in units if unit.kept} & {unit.name for unit in units if not unit.kept}
+    if partly and not engine.skips_by_block:
+        reason = f"{engine.title} can leave {min(partly)} in 16 bit only in all blocks or in none."
+        fail("cannot-skip", reason, f"Use --skip {min(partly)}.", "skip")
+    return found
