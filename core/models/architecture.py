@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from bitlathe.core.errors import Refused
-from bitlathe.core.models.description import Block, Config, Family
-from bitlathe.core.models.families import FAMILIES
+from bitlathe.core.events import Finding
+from bitlathe.core.models.description import Block, Config, Family, Renames
+from bitlathe.core.models.families import FAMILIES, MODEL_TYPES, WRAPPERS
+from bitlathe.core.models.families.legacy import Conversion, convert
 
 MAX_BLOCKS = 1024
 Shapes = dict[str, tuple[int, ...]]
@@ -18,11 +20,14 @@ Shapes = dict[str, tuple[int, ...]]
 class Architecture:
     """Names are those of the export; `Checkpoint` presents a source's tensors under them."""
 
-    document: dict[str, Any]  # the whole config.json, as the export starts from it
+    document: dict[str, Any]  # the whole config.json, as the export starts from it: without quantization_config
     family: Family
     config: Config
     body: str = "model"  # the module that holds the embedding, the blocks and the final norm
     head: str = "lm_head"
+    towers: tuple[str, ...] = ()  # the modules beside the language model, in a vision-language checkpoint
+    renames: Renames = ()  # from the names that a source may have
+    conversion: Conversion | None = None  # set where the source is of another family than the export
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:
@@ -35,8 +40,38 @@ class Architecture:
             kinds.setdefault(block, block) for block in (self.family.block(self.config, i) for i in range(count))
         )
 
+    def block(self, index: int) -> Block:
+        """A decoder block, or the one within a multi-token-prediction layer."""
+        return self.family.block(self.config, index) if index in self.predictors else self.blocks[index]
+
+    @property
+    def predictors(self) -> range:
+        """The indices of the multi-token-prediction layers, which are stored after the blocks."""
+        count = self.config.count("num_nextn_predict_layers") or self.config.count("num_mtp_layers")
+        self.config.check(count <= MAX_BLOCKS, f"num_nextn_predict_layers is above the limit of {MAX_BLOCKS}")
+        return range(len(self.blocks), len(self.blocks) + count)
+
+    @property
+    def carried(self) -> tuple[str, ...]:
+        """Modules that an export holds unquantized, if the source has them. `parameters` leaves them out."""
+        return (*self.towers, *map(self.block_path, self.predictors))
+
+    @property
+    def predictor_parameters(self) -> int:
+        """Each layer has a block, a projection, three norms, and its own copies of the embedding and the head."""
+        hidden = self.config.size("hidden_size")
+        own = hidden * (2 * hidden + 3 + 2 * self.config.size("vocab_size"))
+        return sum(own + sum(map(math.prod, self.block_shapes(index).values())) for index in self.predictors)
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        if self.conversion is None:
+            return ()
+        return (Finding(code="family-converted", severity="info", message=self.conversion.note),)
+
     @property
     def model_type(self) -> str:
+        """The language model's, in a vision-language checkpoint."""
         return str(self.config["model_type"])
 
     @property
@@ -62,7 +97,7 @@ class Architecture:
 
     def block_shapes(self, index: int) -> Shapes:
         """Every tensor of one block before quantization, by its name within the block."""
-        block = self.blocks[index]
+        block = self.block(index)
         weights = {f"{name}.weight": (each.rows, each.columns) for each in block.linears for name in each.names}
         return {**weights, **dict(block.plain)}
 
@@ -79,16 +114,33 @@ class Architecture:
 
     def changed(self, changes: Mapping[str, int]) -> "Architecture":
         """The same model with other widths."""
-        return describe({**self.document, **changes}) if changes else self
+        if not changes:
+            return self
+        document = dict(self.document)
+        nested = document.get("text_config")
+        if isinstance(nested, dict):
+            # Some releases repeat the language model's sizes at the top, and engines differ in which they read.
+            document |= {key: value for key, value in changes.items() if key in document}
+            document["text_config"] = {**nested, **changes}
+        else:
+            document |= changes
+        return replace(self, document=document, config=Config({**self.config, **changes}))
 
 
 def describe(document: dict[str, Any]) -> Architecture:
     """Recognise a parsed config.json. An unknown family is refused, never guessed."""
-    model_type = document.get("model_type")
-    family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+    document = {key: value for key, value in document.items() if key != "quantization_config"}
+    if conversion := convert(document):
+        return replace(describe(conversion.document), conversion=conversion, renames=conversion.renames)
+    wrapper = WRAPPERS.get(str(document.get("model_type")))
+    text = wrapper.text_config(document) if wrapper else document
+    family = FAMILIES.get(str(text.get("model_type")))
     if family is None:
         raise Refused(
-            f"The model family {model_type!r} (model_type in config.json) is not supported. "
-            f"Choose a model of one of these: {', '.join(sorted(FAMILIES))}."
+            f"The model family {text.get('model_type')!r} (model_type in config.json) is not supported. "
+            f"Choose a model of one of these: {', '.join(MODEL_TYPES)}."
         )
-    return Architecture(document, family, Config({**family.defaults, **document}))
+    if wrapper is None:
+        return Architecture(document, family, Config({**family.defaults, **text}))
+    config = Config({**family.defaults, **family.nested_defaults, **text})
+    return Architecture(document, family, config, wrapper.body, wrapper.head, wrapper.carried, wrapper.renames)

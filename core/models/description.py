@@ -9,6 +9,7 @@ from bitlathe.core.errors import Refused
 EXPERT = "{e}"  # stands for an expert's number in a name
 MAX_SIZE = 1 << 24
 Kind = Literal["attention", "mlp", "shared", "expert"]
+Renames = tuple[tuple[str, str], ...]  # regular expressions and their replacements, applied in turn
 
 
 class Config(dict[str, Any]):
@@ -29,6 +30,19 @@ class Config(dict[str, Any]):
     def count(self, key: str) -> int:
         """A size that may be zero or absent."""
         return self.size(key) if self.get(key) else 0
+
+    def require(self, **supported: Any) -> None:
+        """Refuse settings that the publisher's code honours but the blocks that we run do not."""
+        for key, value in supported.items():
+            if self.get(key) not in (None, value):
+                raise Refused(
+                    f"In config.json, {key} is {self[key]!r}, but only {value!r} is supported for this family. "
+                    "Choose another model, or restore the original config.json if it was edited."
+                )
+
+    def check(self, holds: bool, problem: str) -> None:
+        if not holds:
+            raise Refused(f"In config.json, {problem}. Restore the model's original config.json.")
 
 
 @dataclass(frozen=True)
@@ -124,5 +138,7 @@ class Family:
     title: str
     block: Callable[[Config, int], Block]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for an absent key
+    # Sizes that transformers leaves out of a text_config when they equal its defaults.
+    nested_defaults: Mapping[str, int] = field(default_factory=dict, kw_only=True)
     norm_offset: float = 0.0  # a norm multiplies by this plus its weight
     module_names: tuple[tuple[str, str], ...] = ()  # (in the files, in transformers' block), where they differ

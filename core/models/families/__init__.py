@@ -1,7 +1,7 @@
 """The supported families, by the `model_type` of config.json. docs/families.md shows how to add one."""
 
 from bitlathe.core.models.description import Family
-from bitlathe.core.models.families import deepseek, dense, mixtures
+from bitlathe.core.models.families import deepseek, dense, legacy, mixtures, vision
 
 FAMILIES: dict[str, Family] = {
     "llama": dense.LLAMA,
@@ -18,4 +18,16 @@ FAMILIES: dict[str, Family] = {
     "glm4_moe": mixtures.GLM4_MOE,
     "deepseek_v2": deepseek.DEEPSEEK_V2,
     "deepseek_v3": deepseek.DEEPSEEK_V3,
+    "baichuan": legacy.BAICHUAN,
 }
+
+WRAPPERS: dict[str, vision.Wrapper] = {
+    "llava": vision.LLAVA,
+    "gemma3": vision.GEMMA3,
+    "mistral3": vision.MISTRAL3,
+    "qwen2_vl": vision.QWEN2_VL,
+    "qwen2_5_vl": vision.QWEN2_VL,
+    "qwen3_vl": vision.QWEN3_VL,
+}
+
+MODEL_TYPES = sorted({*FAMILIES, *WRAPPERS, "qwen"})  # first-generation Qwen is always converted

@@ -40,10 +40,21 @@ def _gemma3(config: Config, index: int) -> Block:
 
 _GEMMA = {"tie_word_embeddings": True, "head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
 
-LLAMA = Family("Llama", _llama)
-MISTRAL = Family("Mistral", _llama, {"num_key_value_heads": 8})
+_LLAMA_SIZES = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+_GEMMA_SIZES = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
+
+LLAMA = Family("Llama", _llama, nested_defaults=_LLAMA_SIZES)
+MISTRAL = Family(
+    "Mistral", _llama, {"num_key_value_heads": 8}, nested_defaults=_LLAMA_SIZES | {"intermediate_size": 14336}
+)
 QWEN2 = Family("Qwen2", _qwen2)
 QWEN3 = Family("Qwen3", _qwen3, {"head_dim": 128})
 PHI3 = Family("Phi-3", _phi3)
 GEMMA2 = Family("Gemma 2", _gemma2, _GEMMA | {"vocab_size": 256000}, norm_offset=1.0)
-GEMMA3 = Family("Gemma 3", _gemma3, _GEMMA | {"vocab_size": 262208}, norm_offset=1.0)
+GEMMA3 = Family("Gemma 3", _gemma3, _GEMMA | {"vocab_size": 262208}, nested_defaults=_GEMMA_SIZES, norm_offset=1.0)

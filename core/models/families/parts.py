@@ -2,6 +2,7 @@
 
 from bitlathe.core.models.description import EXPERT, Block, Config, Experts, Feed, Kind, Linear, Part, Rows
 
+MAX_EXPERTS = 4096
 INPUT_NORM = "input_layernorm"
 MLP_NORM = "post_attention_layernorm"
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -12,13 +13,18 @@ def norms(width: int, *names: str) -> Block:
 
 
 def head_size(config: Config) -> int:
-    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+    if config.get("head_dim") is not None:
+        return config.size("head_dim")
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    config.check(hidden % heads == 0, f"num_attention_heads ({heads}) does not divide hidden_size ({hidden})")
+    return hidden // heads
 
 
 def attention(config: Config, *, qkv_bias: bool = False, o_bias: bool = False, fused_as: str | None = None) -> Block:
     """Multi-head or grouped-query attention. `fused_as` names q, k and v where they are stored as one weight."""
     hidden, heads, head = config.size("hidden_size"), config.size("num_attention_heads"), head_size(config)
     kv_heads = config.size("num_key_value_heads", heads)
+    config.check(heads % kv_heads == 0, f"num_key_value_heads ({kv_heads}) does not divide the {heads} attention heads")
     q, kv = Part(heads * head), Part(kv_heads * head, kv_heads)
     stored = {fused_as: (q, kv, kv)} if fused_as else {"q_proj": (q,), "k_proj": (kv,), "v_proj": (kv,)}
     unit = f"self_attn.{fused_as or 'qkv_proj'}"
@@ -58,6 +64,8 @@ def mixture(
     """Routed experts, with the `shared_experts` that every token passes."""
     hidden, count = config.size("hidden_size"), config.size(count_key)
     experts = Experts(f"{module}.experts", count, config.size("num_experts_per_tok"), projections, f"{module}.{router}")
+    config.check(count <= MAX_EXPERTS, f"{count_key} ({count}) is above the limit of {MAX_EXPERTS}")
+    config.check(experts.per_token <= count, f"num_experts_per_tok ({experts.per_token}) exceeds the {count} experts")
     routed = _gated(config, f"{experts.module}.{EXPERT}", "expert", width_key, names=projections, experts=experts)
     gates = {experts.router: count} | ({f"{module}.{shared_gate}": 1} if shared_gate else {})
     readers = tuple(linear.name for linear in (*routed[:-1], *shared[:-1]))

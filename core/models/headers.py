@@ -1,0 +1,156 @@
+"""Which weight files a folder has and what they hold, from their headers alone."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from bitlathe.core.errors import Refused
+from bitlathe.core.models.documents import parse_document, read_document, refuse_lfs_pointer
+
+# In transformers' order of preference.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+MAX_HEADER_BYTES = 100 << 20
+AGAIN = "Copy or download the model again."
+DTYPES = {  # safetensors' name: torch's name, and the bytes of one value
+    "BOOL": ("bool", 1),
+    "U8": ("uint8", 1),
+    "I8": ("int8", 1),
+    "I16": ("int16", 2),
+    "I32": ("int32", 4),
+    "I64": ("int64", 8),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "F32": ("float32", 4),
+    "F64": ("float64", 8),
+}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    file: Path
+    dtype: str  # by safetensors' name, such as "BF16"
+    shape: tuple[int, ...]
+    nbytes: int
+    offset: int | None = None  # from the start of the file; None in a .bin file
+
+
+Headers = dict[str, TensorInfo]
+
+
+def read_headers(folder: Path, read_bin: Callable[[Path], Headers] | None = None) -> Headers:
+    """Every tensor in a folder. PyTorch's .bin files need torch, so `TensorFiles` supplies their reader."""
+    files, index = weight_files(folder)
+    headers: Headers = {}
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                refuse_lfs_pointer(path, file.read(64))
+            if path.suffix == ".safetensors":
+                found = _read_safetensors(path)
+            elif read_bin:
+                found = read_bin(path)
+            else:
+                raise Refused(f"{path} is not a safetensors file. Save the checkpoint as safetensors first.")
+        except OSError as error:
+            raise Refused(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+        if twice := min(found.keys() & headers.keys(), default=None):
+            raise Refused(f"The tensor {twice} is in both {headers[twice].file} and {path.name}. {AGAIN}")
+        headers |= found
+    if absent := min(index.keys() - headers.keys(), default=None):
+        raise Refused(f"{folder / index[absent]} lacks the tensor {absent}, which the index puts there. {AGAIN}")
+    return headers
+
+
+def weight_files(folder: Path) -> tuple[list[Path], dict[str, str]]:
+    """The files that hold the weights, all present, and their index if there is one."""
+    first = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    if first is None:
+        # Some quantizers give their only file a name of their own.
+        others = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith((".", "adapter_")))
+        if len(others) == 1 and "-of-" not in others[0].name:
+            return others, {}
+        lacking = f"has {others[0].name} but no {WEIGHT_FILES[1]}" if others else "has no safetensors or .bin weights"
+        raise Refused(f"{folder} {lacking}. {AGAIN}")
+    if first.suffix != ".json":
+        return [first], {}
+    index = read_index(first)
+    files = [folder / name for name in sorted(set(index.values()))]
+    for path in files:
+        if not path.is_file():
+            tensor = next(name for name, file in index.items() if folder / file == path)
+            raise Refused(f"{path} is missing; {first.name} says that it holds {tensor}. {AGAIN}")
+        if not is_inside(path, folder):
+            raise Refused(f"{path} is a link that leads outside the model's folder. Put the file itself there.")
+    return files, index
+
+
+def has_weights(folder: Path) -> bool:
+    try:
+        weight_files(folder)
+    except Refused:
+        return False
+    return True
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Tensor name to file name."""
+    index = read_document(path, MAX_HEADER_BYTES).get("weight_map")
+    if not index or not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
+        raise Refused(f"{path} has no weight_map of tensor names to file names. {AGAIN}")
+    for name in set(index.values()):
+        parts = PureWindowsPath(name)  # knows both separators, and drives
+        if parts.anchor or ".." in parts.parts or "\0" in name or len(name) > 255:
+            raise Refused(f"{path} names {name!r}, which is outside the model's folder. Use a copy that you trust.")
+    return index
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    """Whether a file really lies in the folder, or behind one of the Hub cache's own links."""
+    folder = folder.resolve()
+    homes = [folder]
+    if folder.parent.name == "snapshots":  # CACHE/models--owner--name/snapshots/COMMIT
+        repository = folder.parent.parent
+        homes += [repository / "blobs", repository.parent / "blobs"]
+    return any(path.resolve().is_relative_to(home) for home in homes)
+
+
+def _read_safetensors(path: Path) -> Headers:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if not 2 <= length <= min(MAX_HEADER_BYTES, size - 8):
+            raise Refused(f"{path} is truncated or is not a safetensors file: its header cannot be read. {AGAIN}")
+        entries = parse_document(file.read(length), path)
+    end = 8 + length
+    headers = {name: _entry(path, name, entry, end) for name, entry in entries.items() if name != "__metadata__"}
+    for name, info in sorted(headers.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
+        if info.offset != end:
+            raise Refused(f"{path} is damaged: the tensor {name} does not start where the last one ends. {AGAIN}")
+        end += info.nbytes
+        if end > size:
+            raise Refused(f"{path} is truncated: it ends at byte {size}, before the end of {name}. {AGAIN}")
+    if end != size:
+        raise Refused(f"{path} is damaged: {size - end} bytes follow its last tensor. {AGAIN}")
+    return headers
+
+
+def _entry(path: Path, name: str, entry: Any, data_start: int) -> TensorInfo:
+    match entry:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]}:
+            if code not in DTYPES:
+                raise Refused(f"In {path}, {name} has the unsupported type {code}. Use the model's 16-bit original.")
+            _, item_bytes = DTYPES[code]
+            is_shape = len(shape) <= 8 and all(type(size) is int and 0 <= size < 1 << 48 for size in shape)
+            if is_shape and math.prod(shape) * item_bytes == end - start:
+                return TensorInfo(path, code, tuple(shape), end - start, data_start + start)
+    raise Refused(f"{path} is damaged: its header gives no valid shape and place for {name}. {AGAIN}")

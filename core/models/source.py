@@ -1,0 +1,106 @@
+"""Where a model comes from: a folder, the path of its config.json, or a Hub id."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bitlathe.core.errors import Refused
+from bitlathe.core.models.documents import read_document
+from bitlathe.core.models.headers import has_weights
+
+CONFIG = "config.json"
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_PAGE = re.compile(r"https://(?:huggingface|hf)\.co/([^/]+/[^/?#]+)(?:/tree/main)?/?")
+
+
+def read_config(model: str) -> dict[str, Any]:
+    """The parsed config.json. Of a Hub model, nothing else is fetched."""
+    place = _locate(model)
+    if isinstance(place, str):
+        from bitlathe.core.models import hub  # slow to import, and local models never need it
+
+        place = hub.fetch_config(place)
+    return read_document(place)
+
+
+def fetch_model(model: str, progress: Callable[[int, int], None] | None = None) -> Path:
+    """The model's folder, downloaded if need be. `progress` is given the bytes done and the total."""
+    place = _locate(model)
+    if isinstance(place, Path):
+        if place.name != CONFIG:
+            raise Refused(f"{place} is enough for planning, but this needs weights. Give the model's folder.")
+        return place.parent
+    from bitlathe.core.models import hub
+
+    return hub.fetch_snapshot(place, progress or (lambda _done, _total: None))
+
+
+def fetch_tokenizer(model: str) -> Path:
+    """The model's folder, with its config and tokenizer in it. No weights are downloaded."""
+    place = _locate(model)
+    if isinstance(place, Path):
+        return place.parent
+    from bitlathe.core.models import hub
+
+    return hub.fetch_snapshot(place, lambda _done, _total: None, with_weights=False)
+
+
+def cached_model(model: str) -> Path | None:
+    """The model's folder if all its weights are already on this machine. The network is not used."""
+    try:
+        place = _locate(model)
+        if isinstance(place, str):
+            from bitlathe.core.models import hub
+
+            return hub.cached_snapshot(place)
+    except Refused:
+        return None
+    return place.parent if has_weights(place.parent) else None
+
+
+def fp8_block_size(document: dict[str, Any]) -> tuple[int, int] | None:
+    """Rows and columns of a block, where the config is that of a block-FP8 checkpoint, which counts as a source."""
+    match document.get("quantization_config"):
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            return rows, columns
+    return None
+
+
+def refuse_quantized(document: dict[str, Any]) -> None:
+    """Rounding twice loses quality for nothing, so only block FP8, in which some models are published, may pass."""
+    keys = ("quantization_config", "compression_config", "quantization", "quantization_bit")
+    declared = next(filter(None, map(document.get, keys)), None)
+    if declared and not fp8_block_size(document):
+        method = declared.get("quant_method") if isinstance(declared, dict) else None
+        raise Refused(
+            f"This model is already quantized ({method or 'see its config.json'}). Quantize the original model "
+            "instead. To learn where this one loads, use `bitlathe check`; to make it load at another "
+            "tensor-parallel size, `bitlathe repair`."
+        )
+
+
+def _locate(model: str) -> Path | str:
+    """The path of a local config, or a Hub id."""
+    if page := _HUB_PAGE.fullmatch(model):
+        return page[1]
+    try:
+        path = Path(model).expanduser()
+        is_folder, is_file = bool(model) and path.is_dir(), path.is_file()
+        if is_folder and (path / CONFIG).exists():
+            return path / CONFIG
+    except (OSError, RuntimeError) as error:
+        raise Refused(f"{model} cannot be opened: {error}. Check the path and its permissions.") from None
+    if is_folder:
+        below = next(
+            (each.parent for pattern in ("*", "snapshots/*") for each in path.glob(f"{pattern}/{CONFIG}")), None
+        )
+        advice = f"Did you mean {below}?" if below else "Give the folder that holds the model's config and weights."
+        raise Refused(f"{path} has no {CONFIG}. {advice}")
+    if is_file:
+        if path.suffix.lower() != ".json":
+            raise Refused(f"{path} is not a model's folder. Give the folder that holds {CONFIG} and the weights.")
+        return path
+    if not _HUB_ID.fullmatch(model) or model.endswith(".json"):
+        raise Refused(f"There is no folder {model!r}, and it is not a Hub id such as owner/name. Check the spelling.")
+    return model

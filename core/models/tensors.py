@@ -1,0 +1,64 @@
+"""Raw tensors from a folder's weight files, one at a time."""
+
+import pickle
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bitlathe.core.errors import Refused, RunFailed
+from bitlathe.core.models.headers import AGAIN, DTYPES, Headers, TensorInfo, read_headers
+
+_CODES = {getattr(torch, name): code for code, (name, _) in DTYPES.items()}
+
+
+class TensorFiles:
+    """Every tensor that is read owns its memory, so that no mapped file stays resident."""
+
+    def __init__(self, folder: Path) -> None:
+        self._unmappable: dict[Path, dict[str, Tensor]] = {}
+        self.headers = read_headers(Path(folder), self._bin_headers)
+
+    def read(self, name: str) -> Tensor:
+        info = self.headers[name]
+        try:
+            if info.offset is None:
+                return self._open_bin(info.file)[name].detach().clone(memory_format=torch.contiguous_format)
+            data = torch.empty(info.nbytes, dtype=torch.uint8, device="cpu")
+            with info.file.open("rb") as file:
+                file.seek(info.offset)
+                if file.readinto(data.numpy().data) != info.nbytes:
+                    raise OSError("the file has become shorter")
+        except (OSError, Refused) as error:
+            raise RunFailed(f"{name} can no longer be read from {info.file} ({error}). Restore the file.") from None
+        return data.view(getattr(torch, DTYPES[info.dtype][0])).reshape(info.shape)
+
+    def _bin_headers(self, path: Path) -> Headers:
+        return {
+            name: TensorInfo(path, _CODES[tensor.dtype], tuple(tensor.shape), tensor.nbytes)
+            for name, tensor in self._open_bin(path).items()
+        }
+
+    def _open_bin(self, path: Path) -> dict[str, Tensor]:
+        if path in self._unmappable:
+            return self._unmappable[path]
+        self._unmappable.clear()
+        mappable = zipfile.is_zipfile(path)  # the format before PyTorch 1.6 is read whole, so the last file is kept
+        try:
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+        except pickle.UnpicklingError:
+            raise Refused(
+                f"{path} is damaged, or holds objects other than tensors, and loading those could run code. "
+                "Use a safetensors copy of the model."
+            ) from None
+        except Exception:  # a damaged pickle can raise nearly anything
+            raise Refused(f"{path} is truncated or is not a PyTorch weights file. {AGAIN}") from None
+        if not isinstance(tensors, dict) or not all(
+            isinstance(name, str) and isinstance(tensor, Tensor) and tensor.dtype in _CODES
+            for name, tensor in tensors.items()
+        ):
+            raise Refused(f"{path} is not a plain table of tensors. Save the model with `save_pretrained`.")
+        if not mappable:
+            self._unmappable[path] = tensors
+        return tensors

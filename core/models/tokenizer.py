@@ -1,0 +1,61 @@
+"""A model's tokenizer. Code from its repository runs only with the user's consent."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from bitlathe.core.errors import Refused
+from bitlathe.core.models.architecture import describe
+from bitlathe.core.models.documents import read_document, refuse_lfs_pointer
+from bitlathe.core.models.legacy_tokenizers import baichuan_tokenizer, qwen_tokenizer
+from bitlathe.core.models.source import CONFIG
+
+_LEGACY = {"qwen": ("qwen.tiktoken", qwen_tokenizer), "baichuan": ("tokenizer.model", baichuan_tokenizer)}
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "qwen.tiktoken")
+
+
+def load_tokenizer(folder: Path, trust_code: bool = False) -> PreTrainedTokenizerBase:
+    folder = Path(folder)
+    model_type = str(read_document(folder / CONFIG).get("model_type"))
+    settings = _optional(folder / "tokenizer_config.json")
+    vocabularies = [folder / name for name in _VOCABULARIES if (folder / name).is_file()]
+    has_code = "auto_map" in settings
+    if not vocabularies and not has_code:
+        raise Refused(f"{folder} has no tokenizer.json or tokenizer.model. Copy the base model's tokenizer there.")
+    try:
+        for path in vocabularies:
+            with path.open("rb") as file:
+                refuse_lfs_pointer(path, file.read(64))
+        if model_type in _LEGACY and folder / _LEGACY[model_type][0] in vocabularies:
+            name, build = _LEGACY[model_type]
+            return build(folder / name, settings, _optional(folder / "generation_config.json"))
+        if has_code and not trust_code and not (folder / "tokenizer.json").is_file():
+            raise Refused(
+                f"The tokenizer of {folder} needs Python code from its repository. Read that code and, "
+                "if you trust it, allow it with --trust-tokenizer-code."
+            )
+        # With a config in hand transformers does not read config.json, so consent never reaches the model's code.
+        config = PreTrainedConfig()
+        config.model_type = model_type
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=trust_code, local_files_only=True
+        )
+    except Refused:
+        raise
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise Refused(
+            f"The tokenizer of {folder} cannot be loaded ({type(error).__name__}: {error}). "
+            "Copy or download its files again."
+        ) from None
+    return tokenizer
+
+
+def write_converted_tokenizer(source_folder: Path, export_folder: Path) -> None:
+    """Give a model that is exported as another family a tokenizer that needs no code. Call it after copying files."""
+    if describe(read_document(source_folder / CONFIG)).conversion:
+        load_tokenizer(source_folder).save_pretrained(export_folder, save_jinja_files=False)
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_document(path) if path.exists() else {}
