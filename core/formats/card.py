@@ -2,9 +2,9 @@
 
 import json
 import re
-from importlib.metadata import version
 from pathlib import Path, PureWindowsPath
 
+from bitlathe import __version__
 from bitlathe.core.events import Scores
 from bitlathe.core.formats.files import write_whole
 from bitlathe.core.planning.plan import Plan
@@ -15,9 +15,9 @@ def write_model_card(folder: Path, plan: Plan, job: Job, scores: Scores | None, 
     sections = [
         _front_matter(plan, job),
         f"# {_code(_public_name(job.model))}, quantized as {plan.scheme.format}",
-        f"Made by bitlathe {version('bitlathe')}. The source model's licence applies.",
+        f"Made by bitlathe {__version__}. The source model's licence applies.",
         "## Serving",
-        f"Planned for {plan.engine} at tensor-parallel size {job.tp}. `bitlathe check` on this folder lists the others.",
+        f"Planned for {plan.engine} at tensor-parallel size {job.tp}. `bitlathe check` lists the other sizes.",
         "\n".join(f"    {line}" for line in serve_command.splitlines()),
         "## Settings",
         _table(("Setting", "Value"), _settings(plan, job)),

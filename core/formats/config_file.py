@@ -4,15 +4,16 @@ from typing import Any
 
 
 def export_config(document: dict[str, Any], quantization_config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    patched = _patch(document, dtype)
-    if isinstance(document.get("text_config"), dict):
-        patched["text_config"] = _patch(document["text_config"], dtype)
-    return patched | {"quantization_config": quantization_config}
+    return legacy_keys(document, dtype) | {"quantization_config": quantization_config}
 
 
-def _patch(section: dict[str, Any], dtype: str) -> dict[str, Any]:
-    kept = {key: value for key, value in section.items() if key != "quantization_config"}
-    return kept | _legacy_rope(section) | {"dtype": dtype, "torch_dtype": dtype}
+def legacy_keys(section: dict[str, Any], dtype: str | None = None) -> dict[str, Any]:
+    """The config with the rope and dtype keys that engines read before transformers 5. `dtype` replaces its own."""
+    dtype = dtype or section.get("dtype")
+    patched = section | _legacy_rope(section) | ({"dtype": dtype, "torch_dtype": dtype} if dtype else {})
+    if isinstance(section.get("text_config"), dict):
+        patched["text_config"] = legacy_keys(section["text_config"], dtype)
+    return patched
 
 
 def _legacy_rope(section: dict[str, Any]) -> dict[str, Any]:

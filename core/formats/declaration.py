@@ -26,7 +26,8 @@ class Declaration:
     """What a `quantization_config` tells a server."""
 
     scheme: Scheme
-    skips: Callable[[str], bool]  # whether the config leaves the module at this path in 16 bit
+    # Whether the config leaves a unit in 16 bit, given the unit's path and the paths of its parts.
+    skips: Callable[[str, Sequence[str]], bool]
     detects: bool = False  # vLLM 0.35 also leaves alone whatever is stored as floats
 
 
@@ -81,6 +82,11 @@ def _compile(pattern: str) -> re.Pattern[str]:
     if len(pattern) > MAX_PATTERN:
         raise re.error(f"longer than {MAX_PATTERN} characters")
     return re.compile(pattern)
+
+
+def whole_or_parts(listed: Callable[[str], bool]) -> Callable[[str, Sequence[str]], bool]:
+    """A unit is skipped by its own name, or by those of all its parts."""
+    return lambda unit, parts: listed(unit) or (bool(parts) and all(map(listed, parts)))
 
 
 def subtree(path: str) -> str:

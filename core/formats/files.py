@@ -1,7 +1,6 @@
 """Writing a checkpoint's files: each one whole or not at all, on the disk when done, and following the umask."""
 
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -13,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from bitlathe.core.errors import RunFailed
+from bitlathe.core.project.durable import flush_to_disk
 
 SHARD_BYTES = 1 << 29  # a shard is held in memory until it is written
 INDEX = "model.safetensors.index.json"
@@ -37,14 +37,15 @@ def write_whole(path: Path, fill: Callable[[Path], object]) -> Path:
         mode = partial.stat().st_mode
         fill(partial)
         partial.chmod(mode)  # safetensors swaps in a file that only its owner can read
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        return partial.replace(path)
+        flush_to_disk(partial)
+        partial.replace(path)
+        flush_to_disk(path.parent)
     except (OSError, SafetensorError) as error:
         partial.unlink(missing_ok=True)
         raise RunFailed(
             f"Could not write {path}: {error}. Free some disk space or check the folder, then run the command again."
         ) from error
+    return path
 
 
 def write_json(path: Path, document: Mapping[str, Any]) -> None:

@@ -1,77 +1,125 @@
 """A quantized checkpoint's headers against what its config.json says that they must be."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from bitlathe.core.formats.declaration import FLOATS, Stored
+from bitlathe.core.formats.declaration import FLOATS, Stored, unsupported
 from bitlathe.core.formats.layout import stored_tensors
-from bitlathe.core.formats.names import stored_name
+from bitlathe.core.formats.names import our_name
 from bitlathe.core.formats.scheme import Scheme
-from bitlathe.core.models.architecture import Architecture
-from bitlathe.core.models.description import Linear
-from bitlathe.core.models.headers import TensorInfo
-from bitlathe.core.project.settings import EngineName
+from bitlathe.core.models.architecture import Architecture, describe
+from bitlathe.core.models.description import Block, Config, Family, Linear
+from bitlathe.core.models.documents import read_document
+from bitlathe.core.models.families.legacy import PACKED_QKV
+from bitlathe.core.models.families.parts import attention, mlp
+from bitlathe.core.models.headers import Headers
+
+# Early AutoGPTQ and AutoAWQ kept their settings in a file of their own, and later GPTQ tools repeat them there.
+SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+def with_side_config(document: dict[str, Any], folder: Path | None) -> dict[str, Any]:
+    """config.json, completed from such a file if it has no quantization_config."""
+    for name, method in SIDE_CONFIGS.items():
+        if folder and not document.get("quantization_config") and (folder / name).is_file():
+            return document | {"quantization_config": {"quant_method": method} | read_document(folder / name)}
+    return document
+
+
+def describe_stored(document: dict[str, Any]) -> Architecture:
+    """The model as its files hold it. A quantized first-generation Qwen or Baichuan2-7B stays what it is."""
+    architecture = describe(document)
+    if architecture.conversion is None:
+        return architecture
+    is_qwen = document["model_type"] == "qwen"
+
+    def block(config: Config, _index: int) -> Block:
+        return attention(config, qkv_bias=is_qwen, fused_as=PACKED_QKV) + mlp(config)
+
+    family = Family("first-generation Qwen" if is_qwen else "Baichuan2-7B", block)
+    own = {key: value for key, value in document.items() if key != "quantization_config"}
+    return replace(architecture, document=own, family=family)
 
 
 class Fault(NamedTuple):
-    kind: Literal["missing", "misshapen"]
     tensor: str
-    detail: str = ""
+    shape: tuple[int, ...]  # that it should have
+    detail: str = ""  # none: it is missing
 
     def __str__(self) -> str:
         return f"{self.tensor} {self.detail or 'is missing'}"
 
 
 class Module(NamedTuple):
-    """One linear as it is stored."""
-
     linear: Linear
-    name: str  # within its block, by our names
-    path: str  # in the files
-    suffixes: tuple[str, ...]  # of its packed tensors; none if it is in 16 bit
+    name: str  # within its block
+    packed: bool
 
 
 @dataclass
 class Inventory:
-    naming: EngineName  # an engine whose names the files use
+    """Tensors go by our names, but in messages."""
+
+    stored: dict[str, str]  # the name that each tensor has in the files
     blocks: list[list[Module]] = field(default_factory=list)
+    stacked: set[int] = field(default_factory=set)  # blocks whose experts are left in 16 bit, stacked as in Granite
     faults: list[Fault] = field(default_factory=list)
     scalar_scales: list[tuple[Linear, str]] = field(default_factory=list)  # FP8 scales of shape [], not [1]
-    accounted: set[str] = field(default_factory=set)
+    others: set[str] = field(default_factory=set)  # tensors that the architecture does not describe
 
 
-def take_inventory(architecture: Architecture, scheme: Scheme, headers: Mapping[str, TensorInfo]) -> Inventory:
-    inventory = Inventory("vllm-0.10" if any(".experts.0.w1." in name for name in headers) else "vllm-0.35")
+def take_inventory(architecture: Architecture, scheme: Scheme, headers: Headers) -> Inventory:
+    stored = {our_name(architecture, name): name for name in headers}
+    inventory = Inventory(stored, others=set(stored))
 
     def check(name: str, wanted: Stored, linear: Linear | None = None) -> None:
-        found = headers.get(name)
-        if found is None:
-            inventory.faults += [] if wanted.optional else [Fault("missing", name)]
+        inventory.others.discard(name)
+        if name not in stored:
+            inventory.faults += [] if wanted.optional else [Fault(name, wanted.shape)]
             return
-        inventory.accounted.add(name)
-        if linear and wanted.shape == (1,) and not found.shape:
-            inventory.scalar_scales.append((linear, name))
-        elif tuple(found.shape) != wanted.shape:
-            inventory.faults.append(Fault("misshapen", name, f"has shape {[*found.shape]}, not {[*wanted.shape]}"))
+        found, detail = headers[stored[name]], ""
         if found.dtype not in wanted.dtypes:
-            inventory.faults.append(Fault("misshapen", name, f"has dtype {found.dtype}, not {wanted.dtypes[0]}"))
+            detail = f"has dtype {found.dtype}, not {wanted.dtypes[0]}"
+        elif linear and wanted.shape == (1,) and not found.shape:
+            inventory.scalar_scales.append((linear, stored[name]))
+        elif found.shape != wanted.shape:
+            detail = f"has shape {list(found.shape)}, not {list(wanted.shape)}"
+        inventory.faults += [Fault(stored[name], wanted.shape, detail)] if detail else []
 
     for name, shape in architecture.outer_shapes().items():
         check(name, Stored(FLOATS, shape))
     for index, block in enumerate(architecture.blocks):
-        prefix, modules = architecture.block_path(index), []
-        for name, shape in block.plain:
-            check(stored_name(architecture, inventory.naming, f"{prefix}.{name}"), Stored(FLOATS, shape))
-        for linear in block.linears:
+        path, modules = architecture.block_path(index), []
+        if block.experts and {f"{path}.{block.experts.router}.{end}" for end in _CODES} & stored.keys():
+            raise unsupported("has quantized routers")
+        stacked = {f"{path}.{name}": shape for name, shape in _stacked_shapes(block).items()}
+        if not stacked.keys() & stored.keys():
+            stacked = {}
+        inventory.stacked |= {index} if stacked else set()
+        for name, shape in ({f"{path}.{name}": shape for name, shape in block.plain} | stacked).items():
+            check(name, Stored(FLOATS, shape))
+        for linear in (linear for linear in block.linears if not (stacked and linear.kind == "expert")):
             packed = stored_tensors(scheme, linear.rows, linear.columns)
             plain = {"weight": Stored(FLOATS, (linear.rows, linear.columns))}
             for name in linear.names:
-                path = stored_name(architecture, inventory.naming, f"{prefix}.{name}.")[:-1]
-                is_plain = f"{path}.weight" in headers and headers[f"{path}.weight"].dtype in FLOATS
-                for suffix, wanted in (plain if is_plain else packed).items():
-                    check(f"{path}.{suffix}", wanted, linear)
-                suffixes = tuple(suffix for suffix in packed if not is_plain and f"{path}.{suffix}" in headers)
-                modules.append(Module(linear, name, path, suffixes))
+                weight = stored.get(f"{path}.{name}.weight")
+                modules.append(Module(linear, name, packed=not (weight and headers[weight].dtype in FLOATS)))
+                for suffix, wanted in (packed if modules[-1].packed else plain).items():
+                    check(f"{path}.{name}.{suffix}", wanted, linear)
         inventory.blocks.append(modules)
     return inventory
+
+
+_CODES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
+
+
+def _stacked_shapes(block: Block) -> dict[str, tuple[int, ...]]:
+    if block.experts is None:
+        return {}
+    gate = next(linear for linear in block.linears if linear.kind == "expert")
+    parent = block.experts.module.removesuffix(".experts")
+    return {
+        f"{parent}.input_linear.weight": (gate.count, 2 * gate.rows, gate.columns),
+        f"{parent}.output_linear.weight": (gate.count, gate.columns, gate.rows),
+    }

@@ -4,7 +4,7 @@ import math
 import os
 import shlex
 import subprocess
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from bitlathe.core.formats.compressed import layout as compressed
 from bitlathe.core.formats.declaration import Declaration, Layout, Stored, setting, unsupported
 from bitlathe.core.formats.fp8 import layout as fp8
 from bitlathe.core.formats.gptq import layout as gptq
-from bitlathe.core.formats.names import unquantized_modules
+from bitlathe.core.formats.names import carried_modules, unquantized_modules
 from bitlathe.core.formats.scheme import Grid, Scheme
 from bitlathe.core.models.architecture import Architecture
 from bitlathe.core.project.settings import EngineName, Target
@@ -57,9 +57,10 @@ def quantization_config(
     engine: EngineName,
     architecture: Architecture,
     kept: Collection[tuple[int, str]],
-    carried: Iterable[str] = (),
+    carried: Iterable[str] | None = None,
 ) -> dict[str, Any]:
-    """`kept` holds (block, unit). `carried` holds the paths of linears outside the blocks, such as a vision tower's."""
+    """`kept` holds (block, unit). `carried`: the linears outside the blocks; by default, as config.json implies."""
+    carried = carried_modules(architecture) if carried is None else carried
     return LAYOUTS[scheme.method].write_config(scheme, unquantized_modules(engine, architecture, kept, carried))
 
 
@@ -87,15 +88,23 @@ def read_declaration(document: Mapping[str, Any]) -> Declaration:
 
 
 def serve_command(plan: "Plan", output: Path, dtype: str | None = None) -> str:
-    """The line that serves the export as it was planned."""
-    return serve_line(plan.target, plan.engine, output, dtype)
+    """The line that serves the export as it was planned. A dtype that the kernels need wins over `dtype`."""
+    chosen = ("--dtype", dtype) if dtype and "--dtype" not in plan.serve_flags else ()
+    return serve_line(plan.architecture, plan.target, output, (*plan.serve_flags, *chosen))
 
 
-def serve_line(target: Target, engine: EngineName, output: Path, dtype: str | None = None) -> str:
+def serve_line(architecture: Architecture, target: Target, output: Path, flags: Sequence[str]) -> str:
     folder = str(Path(output).absolute())
-    if engine == "autoawq":
+    if target.engine == "autoawq":
         words = ["python", "-c", f"from awq import AutoAWQForCausalLM as M; M.from_quantized({folder!r})"]
     else:
-        words = ["vllm", "serve", folder, "--tensor-parallel-size", str(target.tp)]
-        words += ["--enable-expert-parallel"] * target.expert_parallel + (["--dtype", dtype] if dtype else [])
+        words = ["vllm", "serve", folder, "--tensor-parallel-size", str(target.tp), *flags]
+        words += ["--enable-expert-parallel"] * target.expert_parallel
+        words += ["--trust-remote-code"] * _needs_own_code(architecture, target)
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _needs_own_code(architecture: Architecture, target: Target) -> bool:
+    """Whether the engine's transformers has no class for this config, and must run the one that comes with it."""
+    unknown = {"qwen", "baichuan"} | ({"deepseek_v2"} if target.engine == "vllm-0.5" else set())
+    return architecture.document.get("model_type") in unknown

@@ -11,21 +11,40 @@ FUSED = {
     "gate_proj": "gate_up_proj",
     "q_a_proj": "fused_qkv_a_proj",
 }
-_NUMBERED = {".gate_proj.": ".w1.", ".up_proj.": ".w3.", ".down_proj.": ".w2."}
+_GRANITE_0_10 = {".gate_proj.": ".w1.", ".up_proj.": ".w3.", ".down_proj.": ".w2."}
+_PREDICTOR_TABLES = ("eh_proj", "embed_tokens", "shared_head.head")
 
 
 def stored_name(architecture: Architecture, engine: EngineName, name: str) -> str:
-    """The name under which this engine looks for a block's tensor. It drops experts of other names without a word."""
-    if architecture.model_type == "granitemoe" and engine == "vllm-0.10":
-        for ours, theirs in _NUMBERED.items():
-            name = name.replace(ours, theirs)
+    """The name under which this engine looks for a tensor. It drops experts of other names without a word."""
+    if architecture.model_type == "granitemoe":
+        for ours, older in _GRANITE_0_10.items():
+            name = name.replace(ours, older) if engine == "vllm-0.10" else name.replace(older, ours)
     return name
 
 
-def extra_block_name(architecture: Architecture, name: str) -> str:
-    """A tensor's name within a block after the last, such as a multi-token-prediction layer; else ""."""
-    found = re.fullmatch(rf"{re.escape(architecture.body)}\.layers\.(\d+)\.(.+)", name)
-    return found[2] if found and int(found[1]) >= len(architecture.blocks) else ""
+def our_name(architecture: Architecture, stored: str) -> str:
+    """The name by which the architecture knows a stored tensor."""
+    for pattern, replacement in architecture.renames:
+        stored = re.sub(pattern, replacement, stored)
+    return stored_name(architecture, "vllm-0.35", stored)
+
+
+def locate(architecture: Architecture, name: str) -> tuple[int, str] | None:
+    """The block or multi-token-prediction layer that holds a tensor, and its name in there."""
+    index, _, within = name.removeprefix(f"{architecture.body}.layers.").partition(".")
+    known = name.startswith(f"{architecture.body}.layers.") and index.isascii() and index.isdigit() and len(index) < 6
+    return (int(index), within) if known and int(index) < architecture.predictors.stop else None
+
+
+def carried_modules(architecture: Architecture) -> list[str]:
+    """What config.json alone tells of the modules that are carried over unquantized."""
+    paths = list(architecture.towers)
+    for index in architecture.predictors:
+        block = architecture.block(index)
+        names = [name for feed in block.feeds for name in feed.bystanders] + [each.name for each in block.linears]
+        paths += [f"{architecture.block_path(index)}.{name}" for name in (*names, *_PREDICTOR_TABLES)]
+    return paths
 
 
 def unquantized_modules(

@@ -6,12 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from bitlathe.core.errors import Refused
-from bitlathe.core.formats.inventory import Module, take_inventory
-from bitlathe.core.formats.layout import read_declaration
-from bitlathe.core.formats.names import stored_name
+from bitlathe.core.formats.inventory import describe_stored, take_inventory, with_side_config
+from bitlathe.core.formats.layout import read_declaration, stored_tensors
 from bitlathe.core.formats.packing import check_readable, unpack
 from bitlathe.core.formats.weights import QuantizedWeight
-from bitlathe.core.models.architecture import describe
 from bitlathe.core.models.source import read_config
 from bitlathe.core.models.tensors import TensorFiles
 
@@ -22,47 +20,57 @@ class StoredBlock(NamedTuple):
 
 
 class Export:
-    """Every tensor's name and shape is checked on opening."""
+    """Every tensor's name and shape is checked on opening. Names are the architecture's, whatever the files use."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(folder)
-        self.document = read_config(str(folder))
+        self.document = with_side_config(read_config(str(folder)), self.folder)
         self.scheme = read_declaration(self.document).scheme
         check_readable(self.scheme)
-        self.architecture = describe(self.document)
+        self.suffixes = tuple(stored_tensors(self.scheme, 1, 1))  # of a quantized linear; the first holds the codes
+        self.architecture = describe_stored(self.document)
         self.files = TensorFiles(self.folder)
         self.inventory = take_inventory(self.architecture, self.scheme, self.files.headers)
         if faults := self.inventory.faults:
-            raise Refused(
-                f"{folder} does not match its config.json: {faults[0]}"
-                f"{f', and {len(faults) - 1} more tensors are wrong' * (len(faults) > 1)}. "
-                "`bitlathe check` lists them. Download or quantize it again."
-            )
+            more = f" (and {len(faults) - 1} more, which `bitlathe check` lists)" if len(faults) > 1 else ""
+            raise Refused(f"{folder} does not match its config.json: {faults[0]}{more}. Download or quantize it again.")
 
     def tensor(self, name: str) -> Tensor:
-        """One of `architecture.outer_shapes()`."""
-        return self.files.read(name)
+        """As it is stored."""
+        return self.files.read(self.inventory.stored[name])
 
-    def packed(self, module: Module) -> dict[str, Tensor]:
-        return {suffix: self.files.read(f"{module.path}.{suffix}") for suffix in module.suffixes}
+    def is_packed(self, module: str) -> bool:
+        codes = self.inventory.stored.get(f"{module}.{self.suffixes[0]}")
+        return codes is not None and self.files.headers[codes].dtype in ("I32", "F8_E4M3")
 
-    def weight(self, module: Module) -> QuantizedWeight:
+    def packed(self, module: str) -> dict[str, Tensor]:
+        """The tensors of the quantized linear at this path, by suffix."""
+        names = {suffix: f"{module}.{suffix}" for suffix in self.suffixes}
+        return {suffix: self.tensor(name) for suffix, name in names.items() if name in self.inventory.stored}
+
+    def weight(self, module: str) -> QuantizedWeight:
         try:
             return unpack(self.scheme, self.packed(module))
-        except (IndexError, RuntimeError) as error:  # what the headers cannot show: a bad g_idx or weight_shape
-            raise Refused(f"{module.path} in {self.folder} is damaged ({error}). Download it again.") from None
+        except (KeyError, IndexError, RuntimeError) as error:  # what headers cannot show, such as a bad g_idx
+            raise Refused(f"{module} in {self.folder} is damaged ({error}). Download it again.") from None
 
     def stored_block(self, index: int) -> StoredBlock:
-        packed = {module.name: self.packed(module) for module in self.inventory.blocks[index] if module.suffixes}
+        path = self.architecture.block_path(index)
+        packed = {each.name: self.packed(f"{path}.{each.name}") for each in self.inventory.blocks[index] if each.packed}
         return StoredBlock(self._plain(index), packed)
 
     def block(self, index: int) -> dict[str, Tensor]:
         """The keys of `architecture.block_shapes(index)`, with quantized weights decoded to float32."""
-        quantized = (module for module in self.inventory.blocks[index] if module.suffixes)
-        return self._plain(index) | {f"{module.name}.weight": self.weight(module).dequantize() for module in quantized}
+        path = self.architecture.block_path(index)
+        names = (module.name for module in self.inventory.blocks[index] if module.packed)
+        return self._plain(index) | {f"{name}.weight": self.weight(f"{path}.{name}").dequantize() for name in names}
 
     def _plain(self, index: int) -> dict[str, Tensor]:
+        if self.architecture.conversion or self.inventory.stacked:
+            raise Refused(
+                f"{self.folder} keeps its publisher's own layout, which bitlathe can check and repair, but not run. "
+                "Quantize the original model to get an export that it can."
+            )
         names = [name for name, _ in self.architecture.blocks[index].plain]
-        names += [f"{module.name}.weight" for module in self.inventory.blocks[index] if not module.suffixes]
-        path, naming = self.architecture.block_path(index), self.inventory.naming
-        return {name: self.files.read(stored_name(self.architecture, naming, f"{path}.{name}")) for name in names}
+        names += [f"{module.name}.weight" for module in self.inventory.blocks[index] if not module.packed]
+        return {name: self.tensor(f"{self.architecture.block_path(index)}.{name}") for name in names}

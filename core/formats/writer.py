@@ -1,6 +1,5 @@
 """Writing an export: one shard as each block is solved, and then everything else."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -9,11 +8,10 @@ from torch import Tensor
 from bitlathe.core.formats import files
 from bitlathe.core.formats.config_file import export_config
 from bitlathe.core.formats.layout import quantization_config
-from bitlathe.core.formats.names import extra_block_name, stored_name
+from bitlathe.core.formats.names import carried_modules, stored_name
 from bitlathe.core.formats.packing import pack
 from bitlathe.core.formats.weights import QuantizedWeight
 from bitlathe.core.models.checkpoint import Checkpoint
-from bitlathe.core.models.padding import pad_block
 from bitlathe.core.models.tokenizer import write_converted_tokenizer
 from bitlathe.core.planning.plan import Plan
 
@@ -34,11 +32,13 @@ def finish_export(folder: Path, plan: Plan, checkpoint: Checkpoint) -> None:
     """Add all but the blocks' shards and the model card. Safe to repeat."""
     architecture = plan.architecture
     blocks = [files.block_shard(folder, index) for index in range(len(architecture.blocks))]
-    dtype = _serving_dtype(blocks[0])
-    outer = files.write_outer_shards(folder, _outside(plan, checkpoint, getattr(torch, dtype)))
+    dtype, own = _serving_dtype(blocks[0]), architecture.outer_shapes()
+    outside = checkpoint.outside(architecture)
+    outer = files.write_outer_shards(
+        folder, ((name, tensor.to(getattr(torch, dtype)) if name in own else tensor) for name, tensor in outside)
+    )
     files.write_index(folder, blocks + outer)
-    own = architecture.outer_shapes()
-    carried = sorted(
+    carried = carried_modules(architecture) + sorted(
         name.removesuffix(".weight")
         for shard in outer
         for name, entry in files.shard_header(shard).items()
@@ -54,16 +54,3 @@ def _serving_dtype(shard: Path) -> str:
     """That of a block's norms, which the run rounded to it."""
     stored = {entry["dtype"] for name, entry in files.shard_header(shard).items() if name.endswith("norm.weight")}
     return "float16" if stored == {"F16"} else "bfloat16"
-
-
-def _outside(plan: Plan, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    architecture = plan.architecture
-    own, last = architecture.outer_shapes(), len(architecture.blocks) - 1
-    paddable = architecture.block_shapes(last) if plan.config_changes else {}
-    for name, tensor in checkpoint.outside():
-        if name in own:
-            tensor = tensor.to(dtype)
-        elif (within := extra_block_name(architecture, name)) in paddable:
-            # A multi-token-prediction layer is built from the same config, so it must be as wide as the blocks.
-            tensor = pad_block({within: tensor}, architecture, last)[within]
-        yield name, tensor

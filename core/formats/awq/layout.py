@@ -3,7 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bitlathe.core.formats.declaration import FLOATS, Declaration, Stored, names, read_grid, setting, unsupported
+from bitlathe.core.formats.declaration import (
+    FLOATS,
+    Declaration,
+    Stored,
+    names,
+    read_grid,
+    setting,
+    unsupported,
+    whole_or_parts,
+)
 from bitlathe.core.formats.scheme import Scheme
 
 
@@ -21,7 +30,7 @@ def write_config(scheme: Scheme, unquantized: Sequence[str]) -> dict[str, Any]:
         "quant_method": "awq",
         "bits": scheme.int_grid.bits,
         "group_size": scheme.int_grid.group_size,
-        "zero_point": True,
+        "zero_point": not scheme.int_grid.symmetric,
         "version": "gemm",
         "modules_to_not_convert": list(unquantized),
     }
@@ -37,4 +46,5 @@ def read_config(config: Mapping[str, Any]) -> Declaration:
         symmetric=not setting(config, bool, "zero_point"),
     )
     skipped = names(config, "modules_to_not_convert")
-    return Declaration(Scheme("awq", grid), lambda path: any(name in path for name in skipped), detects=not skipped)
+    skips = whole_or_parts(lambda path: any(name in path for name in skipped))
+    return Declaration(Scheme("awq", grid), skips, detects=not skipped)

@@ -13,6 +13,7 @@ from bitlathe.core.formats.declaration import (
     setting,
     subtree,
     unsupported,
+    whole_or_parts,
 )
 from bitlathe.core.formats.fp8 import layout as fp8
 from bitlathe.core.formats.scheme import FP8_BLOCK, WHOLE_ROW, Scheme
@@ -43,7 +44,8 @@ def write_config(scheme: Scheme, unquantized: Sequence[str]) -> dict[str, Any]:
         return {"type": kind, "num_bits": bits, "symmetric": True, "strategy": strategy, "dynamic": dynamic}
 
     if grid := scheme.grid:
-        weights, inputs = numbers("int", grid.bits, "group", False) | {"group_size": grid.group_size}, None
+        groups = {"strategy": "group", "group_size": grid.group_size} if grid.group_size != WHOLE_ROW else {}
+        weights, inputs = numbers("int", grid.bits, "channel", False) | groups | {"symmetric": grid.symmetric}, None
     else:
         weights, inputs = numbers("float", 8, "channel", False), numbers("float", 8, "token", True)
     return {
@@ -68,7 +70,12 @@ def read_config(config: Mapping[str, Any]) -> Declaration:
         raise unsupported("rotates its activations when serving (transform_config)")
     targets = [target for group in groups for target in names(group, "targets")]
     ignored, targeted = (_Names(listed) for listed in (names(config, "ignore"), targets))
-    return Declaration(schemes.pop(), lambda path: path in ignored or not ("Linear" in targets or path in targeted))
+
+    def skips(unit: str, parts: Sequence[str]) -> bool:
+        aimed_at = "Linear" in targets or any(path in targeted for path in (unit, *parts))
+        return whole_or_parts(ignored.__contains__)(unit, parts) or not aimed_at
+
+    return Declaration(schemes.pop(), skips)
 
 
 class _Names:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bitlathe.core.formats.declaration import FLOATS, Declaration, Stored, names, setting, unsupported
+from bitlathe.core.formats.declaration import FLOATS, Declaration, Stored, names, setting, unsupported, whole_or_parts
 from bitlathe.core.formats.scheme import FP8_BLOCK, Scheme
 
 SCALE_DTYPES = FLOATS[::-1]
@@ -41,4 +41,4 @@ def read_config(config: Mapping[str, Any]) -> Declaration:
     ignored = set(names(config, "ignored_layers") or names(config, "modules_to_not_convert"))
     # Naming one routed expert leaves all of its layer's in 16 bit.
     ignored |= {name.partition(".experts.")[0] + ".experts" for name in ignored if ".experts." in name}
-    return Declaration(Scheme("fp8-block" if block else "fp8", None, static), ignored.__contains__)
+    return Declaration(Scheme("fp8-block" if block else "fp8", None, static), whole_or_parts(ignored.__contains__))

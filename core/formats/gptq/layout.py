@@ -34,7 +34,7 @@ def write_config(scheme: Scheme, unquantized: Sequence[str]) -> dict[str, Any]:
         "quant_method": "gptq",
         "bits": scheme.int_grid.bits,
         "group_size": scheme.int_grid.group_size,
-        "sym": True,
+        "sym": scheme.int_grid.symmetric,
         "desc_act": False,
         "checkpoint_format": "gptq",
         "lm_head": False,
@@ -57,8 +57,11 @@ def read_config(config: Mapping[str, Any]) -> Declaration:
     included = names(config, "modules_in_block_to_quantize")
     reordered = setting(config, bool, "desc_act") and grid.group_size != WHOLE_ROW
 
-    def skips(path: str) -> bool:
-        unlisted = bool(included) and ".experts" not in path and not any(name in path for name in included)
-        return unlisted or excluded(path)
+    holders = tuple({name.partition(".experts.")[0] + ".experts" for name in included if ".experts." in name})
+
+    def skips(unit: str, parts: Sequence[str]) -> bool:
+        if unit.endswith(".experts"):  # a list that names no expert says nothing about them
+            return excluded(unit) or (bool(holders) and not unit.endswith(holders))
+        return excluded(unit) or (bool(included and parts) and not any(name in parts[0] for name in included))
 
     return Declaration(Scheme("gptq", grid, reordered=reordered), skips, detects=not included)

@@ -1,0 +1,26 @@
+"""`bitlathe repair`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bitlathe.app.cli.options import TARGET, EventsFile, with_settings
+from bitlathe.core.project.settings import Target
+
+
+@with_settings(*TARGET, "overwrite")
+def repair(
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A quantized checkpoint: folder or Hub id.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The folder for the repaired copy.")],
+    events: EventsFile = None,
+    **settings: Any,
+) -> None:
+    """Make a quantized checkpoint load at another tensor-parallel size, with no change in its outputs."""
+    overwrite = settings.pop("overwrite")
+    target = Target.checked(**settings)
+
+    from bitlathe.app.cli.progress import follow
+    from bitlathe.core.repair.repair import repair as repair_checkpoint
+
+    follow(repair_checkpoint(checkpoint, output, target, overwrite), events)

@@ -1,0 +1,109 @@
+"""Whether a checkpoint that is already quantized, by any tool, will load. Only config.json and headers are read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bitlathe.core.events import Finding
+from bitlathe.core.formats.inventory import describe_stored, take_inventory, with_side_config
+from bitlathe.core.formats.layout import read_declaration
+from bitlathe.core.formats.scheme import Scheme
+from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.headers import Headers, read_headers
+from bitlathe.core.models.source import cached_model, read_config
+from bitlathe.core.planning import budget
+from bitlathe.core.planning.engines import engine_for
+from bitlathe.core.planning.units import find_units
+from bitlathe.core.planning.verdicts import Verdict, judge, possible_tp_sizes
+from bitlathe.core.project.settings import EngineName, Target
+from bitlathe.core.repair.layout_fix import find_layout
+from bitlathe.core.repair.skip_lists import Kept, declared_kept, skip_findings, stored_kept
+from bitlathe.core.repair.tensor_findings import tensor_findings
+
+
+@dataclass(frozen=True)
+class Audit:
+    architecture: Architecture
+    scheme: Scheme
+    target: Target
+    engine: EngineName
+    kept: Kept
+    loads: bool  # at the target's TP size
+    tp_sizes: tuple[int, ...]  # all at which it loads
+    verdicts: tuple[Verdict, ...]
+    findings: tuple[Finding, ...]
+    quantization_config: dict[str, Any]
+    size_bytes: int
+    has_weights: bool  # False: the verdicts rest on config.json alone
+
+
+def audit(model: str | Path, target: Target) -> Audit:
+    """`model` is a folder, a config.json or a Hub id. Nothing but config.json is downloaded."""
+    document = read_config(str(model))
+    local = Path(model).expanduser()
+    folder = local if local.is_dir() else cached_model(str(model))  # a folder that lacks a shard is checked too
+    document = with_side_config(document, folder)
+    declaration, architecture = read_declaration(document), describe_stored(document)
+    scheme, engine = declaration.scheme, engine_for(target).name
+    headers = _headers(folder) if folder else {}
+    if headers:
+        inventory = take_inventory(architecture, scheme, headers)
+        kept = stored_kept(architecture, inventory)
+        findings = tensor_findings(architecture, inventory, headers, engine)
+        findings += skip_findings(architecture, declaration, inventory, engine)
+        size = sum(info.nbytes for info in headers.values())
+    else:
+        kept = declared_kept(architecture, declaration, engine)
+        findings = [_no_weights()]
+        linears = sum(budget.unit_bytes(scheme, unit) for unit in find_units(architecture, kept))
+        size = linears + budget.other_bytes(architecture) + budget.prediction_bytes(architecture)
+    files_load = all(finding.severity != "error" for finding in findings)
+
+    def loads_at(tp: int) -> bool:
+        verdicts = judge(architecture, scheme, target.model_copy(update={"tp": tp}), kept)
+        return files_load and all(verdict.speed != "fails" for verdict in verdicts)
+
+    verdicts = judge(architecture, scheme, target, kept)
+    if troubled := [verdict for verdict in verdicts if verdict.speed != "fast"]:
+        advice = _advice(architecture, scheme, target, kept)
+        findings += [verdict.finding(advice) for verdict in troubled]
+    return Audit(
+        architecture=architecture,
+        scheme=scheme,
+        target=target,
+        engine=engine,
+        kept=kept,
+        loads=loads_at(target.tp),
+        tp_sizes=tuple(filter(loads_at, possible_tp_sizes(architecture))),
+        verdicts=verdicts,
+        findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
+        quantization_config=document["quantization_config"],
+        size_bytes=size,
+        has_weights=bool(headers),
+    )
+
+
+def _headers(folder: Path) -> Headers:
+    """Empty where the folder holds no weights at all."""
+    suffixes = {path.suffix for path in folder.iterdir()}
+    if ".bin" in suffixes and ".safetensors" not in suffixes:
+        from bitlathe.core.models.tensors import TensorFiles  # only pickles need torch
+
+        return TensorFiles(folder).headers
+    return read_headers(folder) if ".safetensors" in suffixes else {}
+
+
+def _no_weights() -> Finding:
+    return Finding(
+        code="config-only",
+        severity="info",
+        message="No weights are at hand, so this rests on config.json alone and no tensor was checked.",
+        advice="Download the checkpoint and check its folder.",
+    )
+
+
+def _advice(architecture: Architecture, scheme: Scheme, target: Target, kept: Kept) -> str:
+    layout = find_layout(architecture, scheme, target.model_copy(update={"group_size": "auto"}), kept)
+    if layout.loads and layout.steps:
+        return f"`bitlathe repair` with these options will {' and '.join(layout.steps)}, with no change in outputs."
+    return "Choose another TP size or engine, or quantize the original model for this target."

@@ -1,0 +1,182 @@
+"""Make a quantized checkpoint load on a target, with no calibration and no change in its outputs."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bitlathe import __version__
+from bitlathe.core.errors import Refused, RunFailed
+from bitlathe.core.events import Event, Finding, Finished, Phase, Started
+from bitlathe.core.formats import files
+from bitlathe.core.formats.config_file import legacy_keys
+from bitlathe.core.formats.inventory import SIDE_CONFIGS
+from bitlathe.core.formats.layout import quantization_config, serve_line
+from bitlathe.core.formats.reader import Export
+from bitlathe.core.formats.scheme import WHOLE_ROW, Scheme
+from bitlathe.core.models.source import fetch_model
+from bitlathe.core.planning.units import find_units
+from bitlathe.core.project.output import check_output, staged_output
+from bitlathe.core.project.settings import Job, Target
+from bitlathe.core.repair.audit import Audit, audit
+from bitlathe.core.repair.layout_fix import RepairedLayout, find_layout, stored_width_factor
+from bitlathe.core.repair.rewrite import Rewrite
+
+# The audit's findings that a rewrite mends, and what it does about each.
+MENDED = {
+    "skip-list": "rewrite the list of layers that are left in 16 bit",
+    "expert-names": "rename the experts' tensors",
+    "scalar-scale": "give scalar FP8 scales the shape [1]",
+    "reordered": "clear the flag for reordered columns, as all are in order",
+}
+SKIP_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")
+STALE_KEYS = ("w_bit", "q_group_size", "modules_in_block_to_quantize", "format", "modules_to_not_convert")
+
+
+def repair(checkpoint: str | Path, output: Path, target: Target, overwrite: bool = False) -> Iterator[Event]:
+    """Streams one block at a time. The output appears only once it has been decoded and compared with the original."""
+    began = time.time()
+    check_output(output, None, overwrite)
+    _choose_layout(audit(checkpoint, target), target)  # refuse what config.json shows, before any download
+    yield Phase(name="download", detail=str(checkpoint))
+    folder = fetch_model(str(checkpoint))
+    before = audit(folder, target)
+    layout, source = _choose_layout(before, target), Export(folder)
+    _refuse_reordering(source)
+    rewrite = Rewrite(source, layout.scheme, source.architecture.changed(layout.changes), before.engine)
+    blocks = len(rewrite.blocks)
+    with staged_output(output, folder, overwrite) as staged:
+        yield _started(str(checkpoint), output, overwrite, before, layout, began)
+        yield from _announce(before, layout)
+        shards = []
+        for index, contents in enumerate(rewrite.blocks):
+            yield Phase(name="export", detail=f"block {index + 1} of {blocks}", done=index, total=blocks)
+            shards.append(files.write_shard(files.block_shard(staged, index), dict(rewrite.tensors(contents))))
+        shards += files.write_outer_shards(staged, rewrite.tensors(rewrite.rest))
+        files.write_index(staged, shards)
+        _write_configs(staged, rewrite, before, layout)
+        after, repaired = audit(staged, target), Export(staged)
+        if not after.loads:
+            raise RunFailed(f"The repaired checkpoint would not load, so nothing was written. {_problem(after)}")
+        for done, contents in enumerate([*rewrite.blocks, rewrite.rest]):
+            yield Phase(name="evaluate", detail="comparing with the original", done=done, total=blocks + 1)
+            rewrite.verify(repaired, contents)
+    yield from after.findings
+    yield _finished(output, before, after, time.time() - began)
+
+
+def _choose_layout(before: Audit, target: Target) -> RepairedLayout:
+    scheme = before.scheme
+    bits = scheme.grid.bits if scheme.grid else 8
+    if target.skip or target.bits not in (None, bits) or target.format not in (Target().format, scheme.format):
+        raise Refused(
+            f"A repair keeps this checkpoint's format ({bits}-bit {scheme.format}) and its choice of layers. "
+            "Leave out --format, --bits and --skip, or quantize the original model."
+        )
+    layer_codes = {verdict.code for verdict in before.verdicts}
+    for finding in before.findings:
+        if finding.severity == "error" and finding.code not in {*MENDED, *layer_codes}:
+            raise Refused(f"This checkpoint cannot be repaired: {finding.message} {finding.advice}")
+    layout = find_layout(before.architecture, replace(scheme, reordered=False), target, before.kept)
+    if failing := next((verdict for verdict in layout.verdicts if verdict.speed == "fails"), None):
+        advice = failing.advice or "Choose another TP size or engine, or quantize the original model for this target."
+        raise Refused(
+            f"No exact repair makes this checkpoint load. {failing.module}: {failing.reason} "
+            f"Neither splitting groups nor padding changes that. {advice}"
+        )
+    if not target.fix and not before.loads:
+        raise Refused(f"--no-fix forbids the repair that this checkpoint needs. {_problem(before)}")
+    return layout
+
+
+def _problem(result: Audit) -> str:
+    return next(f"{each.module}: {each.message}" for each in result.findings if each.severity == "error")
+
+
+def _refuse_reordering(source: Export) -> None:
+    """Many checkpoints only declare it. The tables are small, so all are read before any work."""
+    for name in source.inventory.stored:
+        if name.endswith("g_idx"):
+            table, size = source.tensor(name).long(), source.scheme.int_grid.group_size
+            columns = torch.arange(len(table), device=table.device)
+            if not torch.equal(table, columns // (len(table) if size == WHOLE_ROW else size)):
+                raise Refused(
+                    f"No exact repair exists: {source.inventory.stored[name]} scatters each group over the whole row "
+                    "(desc_act, actorder), so no group can be split or kept on one GPU without new scales. "
+                    "Serve it as it is with vLLM 0.10, or quantize the original model."
+                )
+
+
+def _announce(before: Audit, layout: RepairedLayout) -> Iterator[Finding]:
+    found = {finding.code for finding in before.findings}
+    steps = [*layout.steps, *(step for code, step in MENDED.items() if code in found)]
+    for step in steps:
+        yield Finding(code="repair", severity="info", message=f"The repair will {step}.")
+    if not steps:
+        message = f"It already loads at TP {before.target.tp}, so the output is a copy with the same layout."
+        yield Finding(code="nothing-to-repair", severity="info", message=message)
+
+
+def _write_configs(staged: Path, rewrite: Rewrite, before: Audit, layout: RepairedLayout) -> None:
+    source = rewrite.source
+    headers, stored = source.files.headers, source.inventory.stored
+    carried = [
+        name.removesuffix(".weight")
+        for name in rewrite.rest.plain
+        if name in source.inventory.others and name.endswith(".weight") and len(headers[stored[name]].shape) == 2
+    ]
+    fresh = quantization_config(layout.scheme, before.engine, rewrite.architecture, before.kept, carried)
+    declared = _patched(before.quantization_config, fresh, layout.scheme)
+    factor = stored_width_factor(source.architecture)
+    document = source.architecture.changed({key: width * factor for key, width in layout.changes.items()}).document
+    files.copy_companions(source.folder, staged)
+    if (source.folder / "README.md").is_file():
+        files.copy_file(source.folder / "README.md", staged / "README.md")
+    for name in SIDE_CONFIGS:
+        if (source.folder / name).is_file():
+            files.write_json(staged / name, declared)
+    files.write_json(staged / "config.json", legacy_keys(document) | {"quantization_config": declared})
+
+
+def _patched(config: dict[str, Any], fresh: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
+    """The other tool's config with our description of the layout. FP8's says how to treat activations, which stays."""
+    if scheme.grid is None:
+        return config | {key: fresh[key] for key in SKIP_KEYS if key in fresh}
+    return {key: value for key, value in config.items() if key not in STALE_KEYS} | fresh
+
+
+def _started(model: str, output: Path, overwrite: bool, before: Audit, layout: RepairedLayout, began: float) -> Started:
+    settings = {name: getattr(before.target, name) for name in Target.model_fields} | {"format": layout.scheme.format}
+    return Started(
+        release=__version__,
+        time=began,
+        job=Job(model=model, output=output, overwrite=overwrite, eval=False, **settings),
+        family=before.architecture.family.title,
+        blocks=len(before.architecture.blocks),
+        method="repair",
+        group_size=layout.scheme.grid.group_size if layout.scheme.grid else None,
+        device="cpu",
+        dtype=before.architecture.dtype,
+    )
+
+
+def _finished(output: Path, before: Audit, after: Audit, seconds: float) -> Finished:
+    architecture, target = after.architecture, after.target
+    quantized = sum(unit.parameters for unit in find_units(architecture, after.kept) if not unit.kept)
+    flags = max((verdict.flags for verdict in after.verdicts), key=len)
+    return Finished(
+        output=str(output),
+        seconds=seconds,
+        source_bytes=before.size_bytes,
+        size_bytes=after.size_bytes,
+        quantized_share=quantized / architecture.parameters,
+        scores=None,
+        checks=(
+            "Every weight, read back from the new files, decodes to exactly the original's values, padded with zeros.",
+            f"Its tensors meet the rules of {after.engine} at TP {', '.join(map(str, after.tp_sizes))}.",
+        ),
+        serve_command=serve_line(architecture, target, output, flags),
+    )
