@@ -24,7 +24,7 @@ _SAME_MODEL = "Check that config.json and the weights come from the same model."
 
 
 class Checkpoint:
-    """Opening refuses whatever headers can show to be wrong. Tensors are read afresh, and the caller may change them."""
+    """Opening refuses whatever headers can show to be wrong. Tensors are read afresh, so callers may change them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(folder)

@@ -1,9 +1,11 @@
 """Downloads from the Hugging Face Hub into its usual cache. huggingface_hub finds the token; we never touch it."""
 
-import io
 import shutil
 from collections.abc import Callable, Collection
+from concurrent.futures import CancelledError, Future, InvalidStateError, wait
+from contextlib import suppress
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
@@ -15,15 +17,13 @@ from bitlathe.core.models.headers import WEIGHT_FILES, has_weights, read_index
 Progress = Callable[[int, int], None]
 CONFIG = "config.json"
 TIMEOUT_SECONDS = 20
+POLL_SECONDS = 0.1
 _SMALL_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".md")
 
 
 def fetch_config(model: str) -> Path:
     """huggingface_hub gives the cached copy when the Hub cannot be reached."""
-    try:
-        return Path(hf_hub_download(model, CONFIG, tqdm_class=_bar(lambda _done: None)))
-    except Exception as error:  # the HTTP client's errors share no base with the Hub's, and differ by release
-        raise _explain(model, error) from None
+    return _download(model, CONFIG)
 
 
 def cached_snapshot(model: str) -> Path | None:
@@ -54,11 +54,14 @@ def fetch_snapshot(model: str, progress: Progress, *, with_weights: bool = True)
             "free. Make room, or set HF_HOME to a folder on a larger disk."
         )
     done = 0
+
+    def report(part: int) -> None:
+        progress(min(done + part, total), total)
+
     for name in absent:
-        progress(done, total)
-        _download(model, folder.name, name, lambda part, start=done: progress(min(start + part, total), total))
+        _download(model, name, folder.name, report)
         done += sizes[name]
-        progress(done, total)
+        report(0)
     return folder
 
 
@@ -75,42 +78,53 @@ def _weights(model: str, commit: str, listed: Collection[str]) -> list[str]:
         raise Refused(f"{model} has no safetensors or PyTorch weights. Choose the model's original repository.")
     if not name.endswith(".json"):
         return [name]
-    shards = sorted(set(read_index(_download(model, commit, name, lambda _done: None)).values()))
+    shards = sorted(set(read_index(_download(model, name, commit)).values()))
     if absent := [shard for shard in shards if shard not in listed]:
         raise Refused(f"{model} lacks {absent[0]}, which its {name} names. Choose a complete copy of the model.")
     return shards
 
 
-def _download(model: str, commit: str, name: str, report: Callable[..., None]) -> Path:
-    cancelled: list[Exception] = []
-
-    def relay(done: int) -> None:
-        try:
-            report(done)
-        except Exception as error:
-            cancelled.append(error)
-            raise
-
-    try:
-        return Path(hf_hub_download(model, name, revision=commit, tqdm_class=_bar(relay)))
-    except Exception as error:
-        raise cancelled[0] if cancelled else _explain(model, error) from None
-
-
-def _bar(report: Callable[[int], None]) -> Any:
-    """A progress bar that draws nothing, which is huggingface_hub's only way to report bytes."""
+def _download(model: str, name: str, commit: str | None = None, report: Callable[[int], None] | None = None) -> Path:
+    """Runs in a thread, so that `report` is called in the caller's, and can cancel even a stalled transfer."""
+    result: Future[str] = Future()
+    received = 0
 
     class Bar(tqdm):  # type: ignore[misc]
-        monitor_interval = 0  # no thread that outlives the download
+        """Draws nothing. A progress bar is huggingface_hub's only way to report bytes."""
+
+        monitor_interval = 0
 
         def __init__(self, *_: Any, total: int | None = None, initial: int = 0, **_style: Any) -> None:
-            super().__init__(total=total, initial=initial, file=io.StringIO(), disable=True)
+            super().__init__(total=total, initial=initial, disable=True)
 
         def update(self, n: float | None = 1) -> None:
-            self.n += int(n or 0)
-            report(self.n)
+            nonlocal received
+            received += int(n or 0)
+            if result.cancelled():
+                raise CancelledError
 
-    return Bar
+        def update_transfer(self, *_: Any, **_style: Any) -> None:
+            """Without these two, Xet storage opens a second bar and its bytes count twice."""
+
+        set_transfer_postfix_str = update_transfer
+
+    def work() -> None:
+        with suppress(InvalidStateError):
+            try:
+                result.set_result(hf_hub_download(model, name, revision=commit, tqdm_class=Bar))
+            except Exception as error:  # the HTTP client's errors share no base with the Hub's, and differ by release
+                result.set_exception(error)
+
+    Thread(target=work, name="download", daemon=True).start()
+    try:
+        while wait([result], POLL_SECONDS).not_done:
+            if report:
+                report(received)
+    finally:
+        result.cancel()
+    if error := result.exception():
+        raise _explain(model, error)
+    return Path(result.result())
 
 
 def _explain(model: str, error: BaseException) -> BitlatheError:

@@ -5,12 +5,11 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
-from bitlathe.core.errors import Refused
 from bitlathe.core.models.architecture import Architecture
 from bitlathe.core.models.experts import Expert, RoutedExperts
+from bitlathe.core.models.skeleton import build_skeleton
 
 
 class _Gap(nn.Module):
@@ -30,7 +29,7 @@ class Network:
 
     def __init__(self, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> None:
         self.architecture, self.device, self.dtype = architecture, device, dtype
-        self._model = _skeleton(architecture, device)
+        self._model = build_skeleton(architecture, device)
         self._body = self._model.model
         self._blocks = list(self._body.layers)
         self._gaps = [_Gap() for _ in self._blocks]
@@ -44,7 +43,7 @@ class Network:
         embedding = self._body.embed_tokens
         embedding.weight, embedding.padding_idx = self._parameter(table[used]), None
         self._body(input_ids=positions.to(self.device), use_cache=False)
-        self._length = ids.shape[1]
+        self._length = 0  # the masks just made fit only this batch size
         return self._gaps[0].input
 
     def build_block(self, index: int, weights: Mapping[str, Tensor]) -> nn.Module:
@@ -63,6 +62,9 @@ class Network:
             self.module_path(name): tensor.to(self.device) if "correction_bias" in name else self._cast(tensor)
             for name, tensor in rest.items()
         }
+        # With no shared experts, transformers still builds an MLP of width 0.
+        empty = {name: each for name, each in block.named_parameters() if not each.numel()}
+        state |= {name: torch.empty_like(each, device=self.device, dtype=self.dtype) for name, each in empty.items()}
         block.load_state_dict(state, assign=True)
         return block.requires_grad_(False)
 
@@ -98,25 +100,3 @@ class Network:
 
     def _parameter(self, tensor: Tensor) -> nn.Parameter:
         return nn.Parameter(self._cast(tensor), requires_grad=False)
-
-
-def _skeleton(architecture: Architecture, device: torch.device) -> Any:
-    """The model with no memory behind its parameters, but with real buffers such as the rotary frequencies."""
-    settings = {
-        key: value for key, value in architecture.config.items() if key not in ("auto_map", "quantization_config")
-    }
-    try:
-        config = transformers.AutoConfig.for_model(**deepcopy(settings))
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except Exception as error:  # transformers raises many kinds for a config that it dislikes
-        raise Refused(
-            f"transformers cannot build this {architecture.family.title} model from its config.json: {error}. "
-            "Restore the model's original config.json, or upgrade transformers."
-        ) from error
-    for module in model.model.children():
-        if buffers := dict(module.named_buffers(recurse=False)):
-            for name, buffer in buffers.items():
-                module.register_buffer(name, torch.empty_like(buffer, device=device), persistent=False)
-            model._init_weights(module)
-    return model.eval()

@@ -6,7 +6,7 @@ from io import BufferedIOBase
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from bitlathe.core.errors import RunFailed
@@ -82,6 +82,13 @@ def embedded(path: Path, network: Network, table: Tensor, samples: Sequence[Sequ
     states = States(path, [len(ids) for ids in samples], table.shape[1], network.dtype)
     states.write(network.embed(table, torch.tensor([ids], device="cpu"))[0] for ids in samples)
     return states
+
+
+def advanced(states: States, network: Network, index: int, block: nn.Module, tokens: int, path: Path) -> States:
+    """`states` after block `index`, written to `path`."""
+    following, batches = states.following(path), states.batches(tokens, network.device)
+    following.write(batch.real(network.run_block(index, block, batch.hidden)) for batch in batches)
+    return following
 
 
 def read_rows(file: BufferedIOBase, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -13,6 +13,7 @@ def _latent_attention(config: Config) -> Block:
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     q_rank, kv_rank = config.count("q_lora_rank"), config.size("kv_lora_rank")
     nope, rope, value = (config.size(key) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    config.require(num_key_value_heads=heads)
     queries = (Part(heads * (nope + rope)),)
     latent_unit = "self_attn.fused_qkv_a_proj" if q_rank else KV_A
     if q_rank:
@@ -38,21 +39,38 @@ def _latent_attention(config: Config) -> Block:
 
 
 def deepseek_feed_forward(config: Config, index: int, *, router_bias: bool) -> Block:
+    config.require(moe_layer_freq=1)
     if index < config.count("first_k_dense_replace"):
         return mlp(config)
     shared = shared_experts(config, "mlp.shared_experts", "moe_intermediate_size", config.count("n_shared_experts"))
     block = mixture(config, count_key="n_routed_experts", width_key="moe_intermediate_size", shared=shared)
+    if router_bias or config.get("topk_method") == "group_limited_greedy":
+        _check_groups(config)
     bias = ("mlp.gate.e_score_correction_bias", (config.size("n_routed_experts"),))
     return block + Block(plain=(bias,) * router_bias)
 
 
+def _check_groups(config: Config) -> None:
+    experts, groups, chosen = (config.size(key) for key in ("n_routed_experts", "n_group", "topk_group"))
+    config.check(experts % groups == 0, f"n_group ({groups}) does not divide the {experts} experts")
+    config.check(chosen <= groups, f"topk_group ({chosen}) exceeds n_group ({groups})")
+
+
 def _v2(config: Config, index: int) -> Block:
+    config.require(scoring_func="softmax", norm_topk_prob=False)
+    if config.get("topk_method") != "group_limited_greedy":
+        config.require(topk_method="greedy")
     return _latent_attention(config) + deepseek_feed_forward(config, index, router_bias=False)
 
 
 def _v3(config: Config, index: int) -> Block:
+    config.require(scoring_func="sigmoid", topk_method="noaux_tc")
     return _latent_attention(config) + deepseek_feed_forward(config, index, router_bias=True)
 
 
 DEEPSEEK_V2 = Family("DeepSeek-V2", _v2, {"q_lora_rank": 1536, "n_shared_experts": 2})
-DEEPSEEK_V3 = Family("DeepSeek-V3", _v3, {"q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3})
+DEEPSEEK_V3 = Family(
+    "DeepSeek-V3",
+    _v3,
+    {"q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3, "n_group": 8, "topk_group": 4},
+)

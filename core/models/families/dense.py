@@ -17,6 +17,10 @@ def _llama(config: Config, _index: int) -> Block:
     return llama_attention(config) + mlp(config, bias=bool(config.get("mlp_bias")))
 
 
+def _mistral(config: Config, _index: int) -> Block:
+    return attention(config) + mlp(config)
+
+
 def _qwen2(config: Config, _index: int) -> Block:
     return attention(config, qkv_bias=True) + mlp(config)
 
@@ -30,6 +34,7 @@ def _phi3(config: Config, _index: int) -> Block:
 
 
 def _gemma2(config: Config, _index: int) -> Block:
+    config.require(use_bidirectional_attention=False)
     after = norms(config.size("hidden_size"), MLP_NORM, "post_feedforward_layernorm")
     return llama_attention(config) + mlp(config, norm="pre_feedforward_layernorm") + after
 
@@ -51,7 +56,7 @@ _GEMMA_SIZES = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_laye
 
 LLAMA = Family("Llama", _llama, nested_defaults=_LLAMA_SIZES)
 MISTRAL = Family(
-    "Mistral", _llama, {"num_key_value_heads": 8}, nested_defaults=_LLAMA_SIZES | {"intermediate_size": 14336}
+    "Mistral", _mistral, {"num_key_value_heads": 8}, nested_defaults=_LLAMA_SIZES | {"intermediate_size": 14336}
 )
 QWEN2 = Family("Qwen2", _qwen2)
 QWEN3 = Family("Qwen3", _qwen3, {"head_dim": 128})

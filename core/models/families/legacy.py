@@ -48,7 +48,9 @@ def _common(config: Config) -> dict[str, Any]:
 def _qwen_as_qwen2(config: Config) -> Conversion:
     if "visual" in config or "audio" in config:
         raise Refused("Qwen-VL and Qwen-Audio cannot be exported as Qwen2. Choose Qwen2-VL, or a text model.")
+    config = Config(config | {new: config[old] for old, new in _QWEN_FIRST_KEYS.items() if old in config})
     config.require(no_bias=True, rotary_pct=1.0, scale_attn_weights=True, kv_channels=head_size(config))
+    config.require(pos_emb="rotary", apply_residual_connection_post_layernorm=False)
     length = config.size("seq_length", 8192)
     flags = {"fp16": "float16", "fp32": "float32"}
     document = {
@@ -69,6 +71,13 @@ def _qwen_as_qwen2(config: Config) -> Conversion:
     return Conversion(document, note, _QWEN_NAMES)
 
 
+# The keys of Qwen-7B's first release, which its later ones renamed.
+_QWEN_FIRST_KEYS = {
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_layer": "num_hidden_layers",
+    "ffn_hidden_size": "intermediate_size",
+}
 _QWEN_NAMES = (
     (r"^transformer\.h\.", "model.layers."),
     (r"^transformer\.wte\.", "model.embed_tokens."),

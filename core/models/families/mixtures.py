@@ -29,11 +29,13 @@ def _mixtral(config: Config, _index: int) -> Block:
 
 
 def _qwen_is_dense(config: Config, index: int) -> bool:
-    return index in (config.get("mlp_only_layers") or ()) or (index + 1) % config.size("decoder_sparse_step", 1) != 0
+    dense = config.get("mlp_only_layers") or []
+    config.check(isinstance(dense, list), "mlp_only_layers is not a list")
+    return index in dense or (index + 1) % config.size("decoder_sparse_step", 1) != 0
 
 
 def _qwen2_moe(config: Config, index: int) -> Block:
-    attend = attention(config, qkv_bias=config["qkv_bias"])
+    attend = attention(config, qkv_bias=bool(config["qkv_bias"]))
     if _qwen_is_dense(config, index):
         return attend + mlp(config)
     return attend + mixture(
@@ -63,4 +65,6 @@ GRANITE_MOE = Family("Granite MoE", _granite, module_names=(("router.layer.", "r
 MIXTRAL = Family("Mixtral", _mixtral, {"num_key_value_heads": 8}, module_names=(("block_sparse_moe.", "mlp."),))
 QWEN2_MOE = Family("Qwen2-MoE", _qwen2_moe, {"qkv_bias": True})
 QWEN3_MOE = Family("Qwen3-MoE", _qwen3_moe)
-GLM4_MOE = Family("GLM-4.5", _glm4_moe, {"first_k_dense_replace": 1, "n_shared_experts": 1})
+GLM4_MOE = Family(
+    "GLM-4.5", _glm4_moe, {"first_k_dense_replace": 1, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
+)
