@@ -4,11 +4,21 @@ import sys
 
 import typer
 
+from bitlathe.app.cli.check import check
+from bitlathe.app.cli.evaluate import evaluate
+from bitlathe.app.cli.generate import generate
+from bitlathe.app.cli.quantize import quantize
+from bitlathe.app.cli.run import run
 from bitlathe.core.errors import BitlatheError
 
 INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(quantize)
+app.command("eval")(evaluate)
+app.command()(check)
+app.command()(run)
+app.command()(generate)
 
 
 def main() -> None:

@@ -26,6 +26,7 @@ _EXCHANGES = (
 )
 _KNOWN: tuple[Columns, ...] = (*((name,) for name in _CHATS + _TEXTS), *_EXCHANGES)
 _KNOWN_NAMES = {name for names in _KNOWN for name in names}
+_LABEL_CHARS = 12  # a column of shorter values holds labels
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 
@@ -73,7 +74,7 @@ def guess_column(rows: Sequence[dict[str, Any]]) -> str | None:
             if is_chat(value) or (isinstance(value, str) and any(map(str.isalpha, value))):
                 sizes[name] = sizes.get(name, 0) + len(str(value))
     first, second, *_ = [*sorted(sizes.values(), reverse=True), 0, 0]
-    return max(sizes, key=sizes.__getitem__) if first > 4 * second else None
+    return max(sizes, key=sizes.__getitem__) if first > max(4 * second, _LABEL_CHARS * len(rows)) else None
 
 
 def read_cells(row: dict[str, Any], columns: Columns) -> Content | None:

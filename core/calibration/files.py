@@ -79,7 +79,7 @@ def open_files(path: Path, on_ignore: Callable[[str], None]) -> Iterator[DataFil
             yield from _zip_members(path, on_ignore)
         elif ".tar" in path.suffixes[-2:] or path.suffix == ".tgz":
             with tarfile.open(path) as archive:
-                members = {member.name: member for member in archive if member.isfile()}
+                members = {member.name.removeprefix("./"): member for member in archive if member.isfile()}
                 for name in _choose(list(members), on_ignore):
                     yield DataFile(f"{path}/{name}", cast(IO[bytes], archive.extractfile(members[name])))
         else:

@@ -11,14 +11,14 @@ from bitlathe.core.calibration.text import split_lines
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string can mean only one thing
 _SPACE = re.compile(r"[\s\ufeff]*")
-_TWO_ROWS = re.compile(r'[\[{"].*\n[\s\ufeff]*?^\ufeff?[\[{"]', re.MULTILINE)
-_OPENING = re.compile(r"[\[{\s]*\n|\[\s*\{[^\n]*,\s*\n")
+# A first line that goes on: it ends by opening a bracket, or with a comma inside a list or before an indented line.
+_OPENING = re.compile(r"[^\n]*[\[{] *\n|\[[^\n]*, *\n|[^\n]*, *\n[ \t]")
 
 
 def read_json(head: str, blocks: Iterable[str]) -> Iterator[Record]:
     """`head` is the beginning of `blocks`."""
-    start = head.lstrip()
-    if _TWO_ROWS.match(start) and not _OPENING.match(start):
+    start = head.strip()
+    if "\n" in start and not _OPENING.match(start):
         return _by_line(blocks)
     return _by_value(_Scanner(iter(blocks)))
 

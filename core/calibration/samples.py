@@ -85,7 +85,7 @@ def scoring_samples(
 ) -> list[list[int]]:
     """The first windows of `text`, or of the starter text's scoring part. A short one only if there is no other."""
     if text is None:
-        ids = starter_samples("scoring", Encoder(tokenizer, Tally()), length, None)[:count]
+        ids = starter_samples("scoring", Encoder(tokenizer, Tally(), chat_template=False), length, None)[:count]
     elif not is_local(str(text)):
         raise Refused(f"There is no file {text}. Check the path.")
     else:

@@ -9,6 +9,7 @@ from typing import Literal
 from bitlathe.core.calibration.tokens import Encoder
 
 Part = Literal["calibration", "scoring"]
+_TURN = re.compile(r"(?:\A|\n\n)(System|User|Assistant): ")
 
 
 def starter_passages(part: Part) -> dict[str, list[str]]:
@@ -32,9 +33,19 @@ def starter_samples(part: Part, encoder: Encoder, length: int, order: random.Ran
     for passages in starter_passages(part).values():
         if order:
             order.shuffle(passages)
-        samples = list(encoder.samples(encoder.encode("\n\n".join(passages) + "\n\n"), length))
+        text = "".join(_as_the_model_sees(passage, encoder) + "\n\n" for passage in passages)
+        samples = list(encoder.samples(encoder.encode(text), length))
         if len(samples[-1]) < length:
             ends.append(samples.pop()[len(encoder.start) :])
         placed += [(index / len(samples), sample) for index, sample in enumerate(samples)]
     placed.sort(key=lambda each: each[0])
     return [sample for _, sample in placed] + list(encoder.samples(chain.from_iterable(ends), length))
+
+
+def _as_the_model_sees(passage: str, encoder: Encoder) -> str:
+    """A conversation goes through the chat template, if there is one; the sample that it lands in has the BOS."""
+    before, *parts = _TURN.split(passage)
+    if before or not (encoder.chat_template and encoder.tokenizer.chat_template):
+        return passage
+    chat = [{"role": role.lower(), "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+    return encoder.render(chat).removeprefix(str(encoder.tokenizer.bos_token) if encoder.start else "")

@@ -1,9 +1,10 @@
 """Text and conversations to token ids, tokenizing little more than is asked for."""
 
+import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from bitlathe.core.calibration.records import Chat
 from bitlathe.core.calibration.tally import Tally
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _UNSURE_TOKENS = 64  # at the end of a cut text; they may differ from the whole text's
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _TEMPLATE_DAY = datetime(2025, 1, 1)  # some templates print today's date, which would change the samples overnight
 
 
@@ -55,8 +57,8 @@ class Encoder:
         return "\n\n".join(message["content"] for message in chat)
 
     def _through_template(self, chat: Chat) -> str:
-        options: dict[str, Any] = {"tokenize": False, "strftime_now": _TEMPLATE_DAY.strftime}
-        return str(self.tokenizer.apply_chat_template(chat, **options))
+        template = _TODAY.sub(lambda call: repr(_TEMPLATE_DAY.strftime(call[2])), self.tokenizer.get_chat_template())
+        return str(self.tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False))
 
 
 def windows(ids: Iterable[int], length: int) -> Iterator[list[int]]:

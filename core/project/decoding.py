@@ -17,6 +17,8 @@ _MARKS = (
 _WESTERN = "cp1252"
 _CODE_PAGES = [_WESTERN, "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"]
 _CODE_PAGES += ["cp932", "gb18030", "cp949", "cp950"]
+_WESTERN_LETTERS = ("àâçéèêëîïôùûüœäöß", "áéíóúñüçãõâêôàªº¿¡ï", "àèéìòù", "åäöæøéü")
+_PUNCTUATION = "‘’“”„«»–—…•·€£°©®™§±×½\xa0"
 _DAMAGE = re.compile("[\0\ud800-\udfff]")
 _MARK_DAMAGE = "bitlathe-mark-damage"
 
@@ -80,18 +82,15 @@ def _is_mostly_utf8(block: bytes) -> bool:
 
 
 def _code_page(block: bytes) -> str:
+    """Statistics mislead on a few accents, so the commonest code page wins wherever it spells a Western language."""
+    evidence = b"\n".join(line for line in block.splitlines() if not line.isascii())
+    marks = [character for character in evidence.decode(_WESTERN, "replace").lower() if not character.isascii()]
+    foreign = min(sum(mark not in letters + _PUNCTUATION for mark in marks) for letters in _WESTERN_LETTERS)
+    if len(marks) < 4 or foreign < len(marks) / 10 or len(marks) < min(20, len(evidence) / 4):
+        return _WESTERN
     from charset_normalizer import from_bytes
 
-    # Lines of ASCII say nothing, and would drown the few that do.
-    evidence = b"\n".join(line for line in block.splitlines() if not line.isascii())
-    matches = from_bytes(evidence, cp_isolation=_CODE_PAGES, preemptive_behaviour=False)
-    best = matches.best()
-    if best is None:
-        return _WESTERN
-    # A few accents among Latin letters fit many code pages; the commonest wins unless another fits clearly better.
-    accents = len(evidence) - len(evidence.decode("ascii", "ignore"))
-    if accents < len(evidence) / 4:
-        western = [match for match in matches if _WESTERN in match.could_be_from_charset]
-        if accents < 20 or (western and western[0].chaos <= best.chaos + 0.02):
-            return _WESTERN
-    return best.encoding
+    whole_lines = evidence.rpartition(b"\n")[0] if len(evidence) > 4096 else b""  # the last may end inside a character
+    matches = from_bytes(whole_lines or evidence, cp_isolation=_CODE_PAGES, preemptive_behaviour=False)
+    best = max(matches, key=lambda match: match.coherence - match.chaos, default=None)
+    return best.encoding if best else _WESTERN

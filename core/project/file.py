@@ -15,7 +15,7 @@ import tomlkit
 from bitlathe.core.errors import Refused
 from bitlathe.core.project.locations import could_be_hub_id, could_be_named_data, is_local
 from bitlathe.core.project.settings import Job
-from bitlathe.core.project.toml_text import read_toml, write_toml
+from bitlathe.core.project.toml_text import read_toml, toml_value, write_toml
 
 VERSION = 1
 SUFFIX = ".bitlathe"
@@ -63,7 +63,7 @@ def save_project(project: Project, path: Path) -> None:
             elif isinstance(value, tuple):
                 _update_list(document, spelt.get(name, name), before[name], value)
             else:
-                document[spelt.get(name, name)] = value
+                document[spelt.get(name, name)] = toml_value(value)
         if changes:
             write_toml(document, path)
 
@@ -185,6 +185,6 @@ def _update_list(document: tomlkit.TOMLDocument, key: str, before: tuple[str, ..
         for index in reversed(range(len(before))):
             if before[index] not in after:
                 del array[index]
-        array.extend(after[len(staying) :])
+        array.extend(map(toml_value, after[len(staying) :]))
     else:
-        document[key] = tomlkit.item(list(after)).multiline(key == "runs")
+        document[key] = tomlkit.item([*map(toml_value, after)]).multiline(key == "runs")

@@ -6,6 +6,7 @@ import re
 import secrets
 import shutil
 from pathlib import Path
+from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
@@ -16,7 +17,7 @@ from bitlathe.core.project.decoding import decode, find_damage
 MAX_BYTES = 1 << 18
 # Comments and other kinds of string are matched only so that quotes inside them are passed over.
 _TOKEN = re.compile(
-    r'''\#.*|"""[\s\S]*?"""|'[^'\n]*'|(?P<quoted>"(?:[^"\\\n]|\\.)*"(?=[ \t]*(?:[,\]#=\n]|$))|"[^"\n]*")'''
+    r'''\xa0|\#.*|"""[\s\S]*?"""|'[^'\n]*'|(?P<quoted>"(?:[^"\\\n]|\\.)*"(?=[ \t]*(?:[,\]#=\n]|$))|"[^"\n]*")'''
 )
 _MEANT_ESCAPE = re.compile(r'\\(?:[\\"]|u[0-9a-fA-F]{4})')
 
@@ -34,7 +35,7 @@ def read_toml(path: Path) -> tomlkit.TOMLDocument:
         line = text.count("\n", 0, damage) + 1
         raise Refused(f"Line {line} holds bytes that are not text. Restore the file, or save it as UTF-8.")
     try:
-        return tomlkit.parse(_TOKEN.sub(_keep_backslashes, text))
+        return tomlkit.parse(_TOKEN.sub(_as_meant, text))
     except (TOMLKitError, RecursionError) as error:
         raise Refused(
             f"It is not valid TOML: {str(error).rstrip('.')}. "
@@ -42,11 +43,19 @@ def read_toml(path: Path) -> tomlkit.TOMLDocument:
         ) from None
 
 
-def _keep_backslashes(token: re.Match[str]) -> str:
+def _as_meant(token: re.Match[str]) -> str:
     r"""In "data\train.txt" nobody means a tab: a string with any such escape is taken as typed."""
     if token["quoted"] and "\\" in _MEANT_ESCAPE.sub("", token[0][1:-1]):
         return token[0].replace("\\", "\\\\")
-    return token[0]
+    return " " if token[0] == "\xa0" else token[0]  # a no-break space, pasted from a web page
+
+
+def toml_value(value: Any) -> Any:
+    r"""Control characters are written as \u0009 and so on, since \t would be read back as typed."""
+    if not isinstance(value, str):
+        return value
+    escaped = value.replace("\\", "\\\\").replace('"', '\\"')
+    return tomlkit.value('"' + re.sub(r"[\0-\x1f\x7f]", lambda found: f"\\u{ord(found[0]):04x}", escaped) + '"')
 
 
 def write_toml(document: tomlkit.TOMLDocument, path: Path) -> None:

@@ -1,0 +1,25 @@
+"""`bitlathe run`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bitlathe.app.cli.options import EventsFile, with_settings
+from bitlathe.app.cli.progress import follow
+from bitlathe.core.project.file import load_project
+from bitlathe.core.project.recording import recorded
+
+
+@with_settings("overwrite")
+def run(
+    project: Annotated[Path, typer.Argument(metavar="PROJECT.bitlathe", help="A project file.")],
+    events: EventsFile = None,
+    **settings: Any,
+) -> None:
+    """Run a project with no display, and keep the run's log beside it."""
+    job = load_project(project).job
+    from bitlathe.core import pipeline
+
+    job = job.model_copy(update={"overwrite": job.overwrite or settings["overwrite"]})
+    follow(recorded(pipeline.run(job), project), events)

@@ -1,0 +1,102 @@
+"""Answering a prompt with an export, run from its packed weights, or with an unquantized model."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from bitlathe.core.devices import choose_device, out_of_memory
+from bitlathe.core.errors import Refused, RunFailed
+from bitlathe.core.evaluation.generation_model import Decoder, open_weights
+from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.documents import read_document
+from bitlathe.core.models.source import fetch_model
+from bitlathe.core.models.tokenizer import load_tokenizer
+from bitlathe.core.project.decoding import find_damage
+
+
+def generate(
+    model: str | Path,
+    prompt: str,
+    max_tokens: int = 128,
+    *,
+    chat_template: bool = True,
+    device: str = "auto",
+    trust_tokenizer_code: bool = False,
+) -> Iterator[str]:
+    """The greedy answer, in pieces as they are made. `model` is a folder or a Hub id."""
+    if not prompt.strip() or find_damage(prompt) is not None:
+        raise Refused("The prompt is empty, or holds bytes that are not text. Type a question or a text to continue.")
+    chosen, folder = choose_device(device), fetch_model(str(model))
+    weights, tokenizer = open_weights(folder), load_tokenizer(folder, trust_tokenizer_code)
+    is_chat = chat_template and bool(tokenizer.chat_template)
+    ids = _chat_ids(tokenizer, prompt) if is_chat else list(tokenizer(prompt, verbose=False)["input_ids"])
+    count = min(max_tokens, _room(weights.architecture, ids))
+    stops = _stop_tokens(folder, weights.architecture, tokenizer)
+    try:
+        # bfloat16 everywhere: it is the size that the tables are stored in, and what the 4-bit CPU kernel takes.
+        answer = greedy_tokens(Decoder(weights, chosen, torch.bfloat16), ids, stops)
+        yield from stream_text(tokenizer, islice(answer, count), [] if is_chat else ids)
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
+        raise RunFailed(
+            f"{model} does not fit in the memory of {chosen}. Free some, or choose another --device."
+        ) from None
+
+
+def greedy_tokens(decoder: Decoder, ids: list[int], stops: set[int]) -> Iterator[int]:
+    cache = decoder.new_cache()
+    while True:
+        best, token = decoder.next_logits(ids, cache).max(0)
+        if not best.isfinite():
+            raise RunFailed("The model gives NaN or infinite logits. Its weights are damaged; do not serve it.")
+        ids = [int(token)]
+        if ids[0] in stops:
+            return
+        yield ids[0]
+
+
+def stream_text(tokenizer: PreTrainedTokenizerBase, tokens: Iterable[int], before: list[int]) -> Iterator[str]:
+    """Decoded as a whole each time, since a character can span tokens and a space can depend on what is `before`."""
+
+    def decoded() -> str:
+        return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    ids = before[-8:]
+    shown = len(decoded())
+    for token in tokens:
+        ids.append(token)
+        if piece := decoded().rstrip("\ufffd")[shown:]:
+            shown += len(piece)
+            yield piece
+    if rest := decoded()[shown:]:
+        yield rest
+
+
+def _chat_ids(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
+    chat = [{"role": "user", "content": prompt}]
+    try:
+        text = str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+    except Exception as error:  # a template is a program, and may raise anything
+        raise Refused(f"The model's chat template fails ({error}). Try --no-chat-template.") from None
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _room(architecture: Architecture, ids: list[int]) -> int:
+    """How many tokens the model can add."""
+    if not ids or max(ids) >= architecture.config.size("vocab_size"):
+        raise Refused("The tokenizer does not fit the model's vocabulary. Copy the base model's tokenizer beside it.")
+    limit = architecture.config.size("max_position_embeddings", 1 << 20)
+    if len(ids) >= limit:
+        raise Refused(f"The prompt has {len(ids)} tokens, and the model's limit is {limit}. Shorten it.")
+    return limit - len(ids)
+
+
+def _stop_tokens(folder: Path, architecture: Architecture, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    path = folder / "generation_config.json"
+    documents = architecture.config, architecture.document, read_document(path) if path.exists() else {}
+    named = [tokenizer.eos_token_id, *(document.get("eos_token_id") for document in documents)]
+    return {token for each in named for token in (each if isinstance(each, list) else [each]) if isinstance(token, int)}

@@ -1,0 +1,54 @@
+"""A whole model in memory, an export at its packed size, that predicts one token after another."""
+
+import inspect
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache
+
+from bitlathe.core.evaluation.generation_layers import serving_block
+from bitlathe.core.formats.layout import is_quantized
+from bitlathe.core.formats.reader import Export
+from bitlathe.core.models.checkpoint import Checkpoint
+from bitlathe.core.models.network import Network
+from bitlathe.core.models.source import read_config
+
+
+def open_weights(folder: Path) -> Checkpoint | Export:
+    return Export(folder) if is_quantized(read_config(str(folder)), as_is=True) else Checkpoint(folder)
+
+
+class Decoder(Network):
+    """A Network with every gap filled."""
+
+    def __init__(self, weights: Checkpoint | Export, device: torch.device, dtype: torch.dtype) -> None:
+        architecture = weights.architecture
+        super().__init__(architecture, device, dtype)
+        self._body.layers = nn.ModuleList(self._load(weights, index) for index in range(len(architecture.blocks)))
+        self._body.norm = self._norm
+        self._norm.weight = self._parameter(weights.tensor(architecture.final_norm))
+        self._body.embed_tokens.weight = table = self._parameter(weights.tensor(architecture.embedding))
+        head = f"{architecture.head}.weight"
+        self._model.lm_head.weight = table if architecture.tied else self._parameter(weights.tensor(head))
+        # transformers renamed this argument within the releases that are supported.
+        self._cache_name = (
+            "cache" if "cache" in inspect.signature(self._model.forward).parameters else "past_key_values"
+        )
+
+    def new_cache(self) -> Cache:
+        return DynamicCache(config=self._model.config)
+
+    @torch.no_grad()
+    def next_logits(self, ids: list[int], cache: Cache) -> Tensor:
+        """[vocabulary] for the token after `ids`, which follow what `cache` holds and are added to it."""
+        tokens = torch.tensor([ids], device=self.device)
+        logits: Tensor = self._model(tokens, use_cache=True, logits_to_keep=1, **{self._cache_name: cache}).logits
+        return logits[0, -1]
+
+    def _load(self, weights: Checkpoint | Export, index: int) -> nn.Module:
+        if isinstance(weights, Checkpoint):
+            return serving_block(self, index, weights.block(index), {})
+        packed = {each.name: partial(weights.weight, each) for each in weights.inventory.blocks[index] if each.suffixes}
+        return serving_block(self, index, weights.stored_block(index).plain, packed)

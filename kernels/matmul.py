@@ -1,0 +1,79 @@
+"""Activations times a weight that stays quantized in memory: W4A16, and likewise 8-bit and FP8 weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+Product = Callable[[Tensor], Tensor]  # [tokens, columns] -> [tokens, rows]
+
+_TILE = {"cpu": 1 << 18, "cuda": 1 << 24}  # weights decoded at once: what fits in a cache, or keeps a GPU busy
+_INT4_BAND = 512  # rows; torch interleaves runs of up to 64, so bands of a multiple can be packed apart
+
+
+@dataclass(frozen=True)
+class Coded:
+    """w = (value - zero) * scale, for each group of `group_size` columns. The last group may be partial."""
+
+    values: Tensor  # [rows, columns]: uint8 codes, or float8
+    scales: Tensor  # float32 [rows, groups]
+    zeros: Tensor | None  # uint8 [rows, groups]
+    bits: int
+    group_size: int
+
+
+def prepare(weight: Coded, device: torch.device, dtype: torch.dtype) -> Product:
+    """Repack `weight` for the fastest product that keeps it at its own size."""
+    rows, columns = weight.values.shape
+    aligned = weight.group_size in (32, 64, 128, 256) and columns % weight.group_size == 0 and rows % 16 == 0
+    # torch's kernel takes other dtypes too, but is vectorised only for this one.
+    if weight.bits == 4 and aligned and device.type == "cpu" and dtype == torch.bfloat16:
+        return _Int4OnCpu(weight)
+    return _Tiled(weight, device)
+
+
+class _Tiled:
+    """Decodes a few rows at a time. Any device, dtype and shape."""
+
+    def __init__(self, weight: Coded, device: torch.device) -> None:
+        values, self.group_size = weight.values, weight.group_size
+        half, odd = divmod(values.shape[1], 2)
+        self.paired = weight.bits <= 4 and not odd  # a byte holds a column of the left half and one of the right
+        self.values = (values[:, :half].add(values[:, half:], alpha=16) if self.paired else values).to(device)
+        self.scales = weight.scales.to(device)
+        self.zeros = None if weight.zeros is None else weight.zeros.to(device)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        rows, step = len(self.values), max(16, _TILE[tokens.device.type] // tokens.shape[1])
+        tiles = (self._decode(slice(start, start + step)).to(tokens.dtype) for start in range(0, rows, step))
+        return torch.cat([linear(tokens, tile) for tile in tiles], 1)
+
+    def _decode(self, rows: slice) -> Tensor:
+        values = self.values[rows]
+        tile = (torch.cat([values & 15, values >> 4], 1) if self.paired else values).float()
+        columns = tile.shape[1]
+        if missing := -columns % self.group_size:
+            tile = torch.nn.functional.pad(tile, (0, missing))
+        groups = tile.unflatten(1, (-1, self.group_size))
+        if self.zeros is not None:
+            groups.sub_(self.zeros[rows, :, None])
+        return groups.mul_(self.scales[rows, :, None]).flatten(1)[:, :columns]
+
+
+class _Int4OnCpu:
+    """torch's kernel, which computes (code - 8) * scale + offset."""
+
+    def __init__(self, weight: Coded) -> None:
+        assert weight.zeros is not None
+        rows, columns = weight.values.shape
+        self.words = weight.values.new_empty(rows, columns // 2)
+        for words, codes in zip(self.words.split(_INT4_BAND), weight.values.split(_INT4_BAND), strict=True):
+            words.copy_(torch._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1))
+        offsets = (8 - weight.zeros.float()) * weight.scales
+        self.grid = torch.stack([weight.scales.T, offsets.T], -1).bfloat16().contiguous()  # [groups, rows, 2]
+        self.group_size = weight.group_size
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        return torch._weight_int4pack_mm_for_cpu(tokens.contiguous(), self.words, self.group_size, self.grid)
