@@ -6,10 +6,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, JsonValue, ValidationError
 
+from bitlathe import __version__
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Event, parse_event
 from bitlathe.core.project.durable import flush_to_disk, write_atomically
-from bitlathe.core.project.output import PROGRESS_NAME, STAGED_NAME, empty_work_folder
+from bitlathe.core.project.output import PROGRESS_NAME, STAGED_NAME, empty_work_folder, work_folder
 
 WORK_VERSION = 1
 Inputs = dict[str, JsonValue]
@@ -25,6 +26,7 @@ class Batching(BaseModel):
 
 class Progress(BaseModel):
     version: int = WORK_VERSION
+    release: str = __version__
     inputs: Inputs  # everything that decides the result, by a name fit for a message
     batching: Batching
     device: str
@@ -33,6 +35,16 @@ class Progress(BaseModel):
     blocks_done: int = 0
     seconds: float = 0.0
 
+    def after_block(self, seconds: float, batching: Batching, lengths: Sequence[int]) -> "Progress":
+        changes = {"batching": batching.model_copy(), "lengths": list(lengths), "seconds": self.seconds + seconds}
+        return self.model_copy(update=changes | {"blocks_done": self.blocks_done + 1})
+
+
+def only_tidying_left(output: Path) -> bool:
+    """A run died between moving its export into place and removing its work folder."""
+    work = work_folder(output)
+    return (work / PROGRESS_NAME).exists() and not (work / STAGED_NAME).exists()
+
 
 class WorkFolder:
     """A block counts as done only once `progress.json` says so; anything newer is overwritten on resuming."""
@@ -40,6 +52,7 @@ class WorkFolder:
     def __init__(self, path: Path, fresh: Progress) -> None:
         self.path, self.staged = path, path / STAGED_NAME
         saved = self._load()
+        self.published = saved is not None and saved.inputs == fresh.inputs and not self.staged.exists()
         if saved is not None and self.staged.is_dir():
             self._check_unchanged(saved.inputs, fresh.inputs)
             self.progress = saved

@@ -1,0 +1,31 @@
+"""`bitlathe eval`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bitlathe.app.cli.options import with_settings
+from bitlathe.core.events import Event, Scores
+
+
+@with_settings("device", "trust_tokenizer_code")
+def evaluate(
+    export: Annotated[str, typer.Argument(metavar="EXPORT", help="A quantized checkpoint: a folder or a Hub id.")],
+    reference: Annotated[str, typer.Option("--reference", metavar="MODEL", help="The model that it was made from.")],
+    text: Annotated[Path | None, typer.Option("--text", metavar="FILE", help="Score on this text's start.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    **settings: Any,
+) -> None:
+    """Score an export against its original: KL, perplexity and top-1 agreement."""
+    from bitlathe.app.cli.progress import describe_scores, follow
+    from bitlathe.core.evaluation import standalone
+
+    scores: list[Scores] = []
+
+    def events() -> Iterator[Event]:
+        scores.append((yield from standalone.evaluate(export, reference, text, **settings)))
+
+    follow(events())
+    print(scores[0].model_dump_json() if as_json else describe_scores(scores[0]))

@@ -1,0 +1,24 @@
+"""`bitlathe quantize`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bitlathe.app.cli.options import EVERY, EventsFile, with_settings
+from bitlathe.core.project.settings import Job
+
+
+@with_settings(*EVERY)
+def quantize(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="A new folder for the export.")],
+    events: EventsFile = None,
+    **settings: Any,
+) -> None:
+    """Quantize a model. After an interruption, the same command resumes."""
+    job = Job.checked(model=model, output=output, **settings)
+    from bitlathe.app.cli.progress import follow
+    from bitlathe.core.pipeline import run
+
+    follow(run(job), events)

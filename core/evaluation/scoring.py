@@ -1,0 +1,105 @@
+"""Score an export against its source, one block of one model in memory at a time."""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bitlathe.core.devices import fast_dtype
+from bitlathe.core.errors import RunFailed
+from bitlathe.core.events import Event, Finding, Phase, Scores
+from bitlathe.core.formats.reader import Export
+from bitlathe.core.models.checkpoint import Checkpoint
+from bitlathe.core.models.network import Network
+from bitlathe.core.models.states import advanced, embedded
+
+BATCH_TOKENS = 2048
+LOGITS_AT_ONCE = 1 << 22
+POOR_KL = 0.5
+RUINED_KL = 3.0
+RUINED_SHARE = 0.5  # of the KL that a model scores by knowing nothing, which is small if the source knows little
+
+
+class _Stream:
+    """One model's hidden states on their way through its blocks."""
+
+    def __init__(self, model: Checkpoint | Export, samples: Sequence[Sequence[int]], path: Path, device: torch.device):
+        # bfloat16's own noise would hide an 8-bit format's error; on a GPU it is what the server computes in.
+        dtype = fast_dtype(device) if device.type == "cuda" else torch.float32
+        self._model, self._network = model, Network(model.architecture, device, dtype)
+        self._states = embedded(path, self._network, model.tensor(model.architecture.embedding), samples)
+
+    def advance(self, index: int) -> None:
+        block, before = self._network.build_block(index, self._model.block(index)), self._states
+        self._states = advanced(before, self._network, index, block, BATCH_TOKENS, before.path.with_suffix(f".{index}"))
+        before.path.unlink()
+
+    def log_probabilities(self) -> Iterator[Tensor]:
+        """[tokens, vocabulary], a few at a time, for every position that has a next token."""
+        architecture, network = self._model.architecture, self._network
+        head_name = architecture.embedding if architecture.tied else f"{architecture.head}.weight"
+        norm, head = (
+            self._model.tensor(n).to(network.device, network.dtype) for n in (architecture.final_norm, head_name)
+        )
+        for batch in self._states.batches(1, network.device):
+            for hidden in batch.hidden[:, :-1].split(max(64, LOGITS_AT_ONCE // len(head)), 1):
+                yield network.logits(norm, head, hidden)[0].float().log_softmax(-1)
+
+
+def score(
+    source: Checkpoint, export: Export, samples: Sequence[Sequence[int]], scratch: Path, device: torch.device
+) -> Generator[Event, None, Scores]:
+    """KL, perplexity and top-1 agreement for each predicted token. A ruined export raises RunFailed."""
+    samples = sorted((ids for ids in samples if len(ids) > 1), key=len, reverse=True)
+    streams = _Stream(source, samples, scratch / "source", device), _Stream(export, samples, scratch / "export", device)
+    blocks = len(source.architecture.blocks)
+    for index in range(blocks):
+        yield Phase(name="evaluate", detail=f"block {index + 1} of {blocks}", done=index, total=blocks + 1)
+        for stream in streams:
+            stream.advance(index)
+    yield Phase(name="evaluate", detail="comparing predictions", done=blocks, total=blocks + 1)
+
+    following = torch.tensor([token for ids in samples for token in ids[1:]], device=device)
+    totals, done = torch.zeros(5, dtype=torch.float64, device=device), 0
+    for expected, actual in zip(*(stream.log_probabilities() for stream in streams), strict=True):
+        totals += _sums(expected, actual, following[done : done + len(actual), None])
+        done += len(actual)
+    kl, ignorant_kl, top1, loss, source_loss = totals / done
+    scores = Scores(
+        kl=kl.item(),
+        perplexity=loss.exp().item(),
+        source_perplexity=source_loss.exp().item(),
+        top1=top1.item(),
+        tokens=done,
+    )
+    yield from _judge(scores, ignorant_kl.item())
+    return scores
+
+
+def _sums(expected: Tensor, actual: Tensor, following: Tensor) -> Tensor:
+    chances = expected.exp()
+    kl = (chances * (expected - actual)).sum()
+    ignorant_kl = (chances * (expected + math.log(expected.shape[1]))).sum()
+    agree = (expected.argmax(-1) == actual.argmax(-1)).sum()
+    return torch.stack(
+        [kl, ignorant_kl, agree, -actual.gather(1, following).sum(), -expected.gather(1, following).sum()]
+    )
+
+
+def _judge(scores: Scores, ignorant_kl: float) -> Iterator[Finding]:
+    advice = "Try a smaller group, more bits, or --skip for the layers with the highest error."
+    if not math.isfinite(ignorant_kl):
+        raise RunFailed("The original model gives NaN or infinite logits on the scoring text. Check its weights.")
+    if not math.isfinite(scores.kl):
+        raise RunFailed(f"The export gives NaN or infinite logits, so it must not be served. {advice}")
+    limit = min(RUINED_KL, RUINED_SHARE * ignorant_kl)
+    if scores.kl > limit:
+        raise RunFailed(
+            f"The export is ruined: its KL from the original is {scores.kl:.3g}, past the limit of {limit:.3g}, and "
+            f"it picks the same next token {scores.top1:.0%} of the time. {advice}"
+        )
+    if scores.kl > POOR_KL:
+        message = f"The export's KL from the original is {scores.kl:.2f}; its answers will be clearly worse."
+        yield Finding(code="poor-quality", severity="warning", message=message, advice=advice)

@@ -1,0 +1,46 @@
+"""Scoring an export that already exists, ours or another tool's."""
+
+from collections.abc import Generator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from bitlathe.core.calibration.samples import scoring_samples
+from bitlathe.core.devices import choose_device, tuned
+from bitlathe.core.errors import Refused
+from bitlathe.core.evaluation.scoring import score
+from bitlathe.core.events import Event, Scores
+from bitlathe.core.failures import explained
+from bitlathe.core.formats.reader import Export
+from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.checkpoint import Checkpoint
+from bitlathe.core.models.tokenizer import load_tokenizer
+from bitlathe.core.preparation import SCORING_WINDOWS, check_vocabulary, download, scoring_length
+
+TEXT_WINDOWS = 32
+
+
+def evaluate(
+    export: str, reference: str, text: Path | None, device: str = "auto", trust_tokenizer_code: bool = False
+) -> Generator[Event, None, Scores]:
+    """With no `text`, on the same tokens as the check that ends a run."""
+    place = choose_device(device)
+    quantized = Export((yield from download(export)))
+    source = Checkpoint((yield from download(reference)))
+    _check_related(quantized.architecture, source.architecture)
+    tokenizer = load_tokenizer(source.folder, trust_tokenizer_code)
+    count = TEXT_WINDOWS if text else SCORING_WINDOWS
+    samples = scoring_samples(text, tokenizer, count, scoring_length(source.architecture))
+    check_vocabulary(source.architecture, samples)
+    with explained("try again."), tuned(torch.get_num_threads()), TemporaryDirectory(prefix="bitlathe-") as scratch:
+        return (yield from score(source, quantized, samples, Path(scratch), place))
+
+
+def _check_related(export: Architecture, source: Architecture) -> None:
+    for key in ("model_type", "vocab_size", "hidden_size", "num_hidden_layers"):
+        if export.config.get(key) != source.config.get(key):
+            raise Refused(
+                f"The export's {key} is {export.config.get(key)!r} and the reference's is {source.config.get(key)!r}. "
+                "Give the model that the export was made from as the reference."
+            )

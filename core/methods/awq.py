@@ -1,0 +1,62 @@
+"""AWQ: find a factor for each input channel that moves rounding error to where it costs least."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bitlathe.core.formats.scheme import Grid
+from bitlathe.core.methods.grids import full_range, grouped
+from bitlathe.kernels.score import score_grids
+
+# scale = activation size ** a / weight size ** b. With (0, 0) first, scaling never loses to plain rounding.
+EXPONENTS = ((0.0, 0.0), *((a, b * a) for a in (0.15, 0.3, 0.45, 0.6, 0.8) for b in (0.0, 1.0, 2.0) if b * a <= 1))
+SCALE_LIMIT = 64.0  # so that what the scales are folded into stays far from float16's limits
+Curve = tuple[tuple[float, float], ...]
+
+
+@dataclass(frozen=True)
+class Search:
+    scales: Tensor  # [batch, columns]
+    curves: list[Curve]  # for each entry, the least loss at each activation exponent over that of no scaling
+
+
+def search_scales(rows: Tensor, importance: Tensor, grid: Grid, ties: Tensor | None = None) -> Search:
+    """Score each candidate on sampled `rows` [batch, n, columns], where a column's error costs its `importance`.
+
+    Rounding errors of different columns are independent, so H's diagonal gives their expected loss.
+    Columns with the same number in `ties` get the same scale.
+    """
+    energy = rows.square()
+    weight_energy = (energy / energy.mean(-1, keepdim=True).clamp(min=1e-30)).mean(-2)
+    activation, weight = (_centred_log_size(each, ties) for each in (importance, weight_energy))
+    candidates = [(a * activation - b * weight).exp().clamp(1 / SCALE_LIMIT, SCALE_LIMIT) for a, b in EXPONENTS]
+    losses = torch.stack([_loss(rows * each[:, None], importance / each.square(), grid) for each in candidates])
+    losses = losses.nan_to_num(torch.inf)
+    scales = torch.stack(candidates)[losses.argmin(0), torch.arange(len(rows), device=rows.device)]
+    return Search(scales, [_curve(entry) for entry in losses.T.tolist()])
+
+
+def _centred_log_size(energy: Tensor, ties: Tensor | None) -> Tensor:
+    if ties is not None:
+        # Runs of tied columns are equally long, so sorting by tie lines them up for a mean.
+        order = ties.argsort(stable=True)
+        repeat = int((ties == ties[0]).sum())
+        means = energy[:, order].unflatten(-1, (-1, repeat)).mean(-1).repeat_interleave(repeat, -1)
+        energy = means[:, order.argsort()]
+    size = energy.maximum(1e-4 * energy.mean(-1, keepdim=True)).clamp(min=1e-30).log() / 2
+    return size - size.mean(-1, keepdim=True)
+
+
+def _loss(rows: Tensor, importance: Tensor, grid: Grid) -> Tensor:
+    groups = grouped(rows, grid).transpose(1, 2).flatten(0, 1)  # [batch * groups, n, size]
+    scales, zeros = (each.mT.flatten(0, 1)[:, None] for each in full_range(rows, grid))
+    losses = score_grids(groups, scales, zeros, grid.bits, grouped(importance, grid).flatten(0, 1), None)
+    return losses.reshape(len(rows), -1).sum(-1)
+
+
+def _curve(losses: list[float]) -> Curve:
+    least: dict[float, float] = {}
+    for (exponent, _), loss in zip(EXPONENTS, losses, strict=True):
+        least[exponent] = min(least.get(exponent, torch.inf), loss / losses[0] if losses[0] else 1.0)
+    return tuple((exponent, round(loss, 4)) for exponent, loss in least.items())

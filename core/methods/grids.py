@@ -1,0 +1,68 @@
+"""Choosing each group's scale and zero point. Weights are float32 [batch, rows, columns] throughout."""
+
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from bitlathe.core.devices import fast_dtype
+from bitlathe.core.formats.scheme import Grid
+from bitlathe.core.formats.weights import IntWeight
+from bitlathe.kernels import rounding
+from bitlathe.kernels.score import score_grids
+
+# Shares of a group's (lowest, highest) weight that a candidate grid covers. The first is plain rounding.
+ASYMMETRIC = tuple(product((1.0, 0.92, 0.84, 0.76), repeat=2))
+SYMMETRIC = tuple((share, share) for share in (1.0, 1.04, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.77, 0.72))
+
+
+def grouped(weight: Tensor, grid: Grid) -> Tensor:
+    return weight.unflatten(-1, (-1, grid.group_size))
+
+
+def full_range(weight: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    """Scales and zeros [batch, rows, groups] that clip nothing."""
+    return rounding.fit(*rounding.extremes(grouped(weight, grid)), grid.bits, grid.symmetric)
+
+
+def rounded(weight: Tensor, scales: Tensor, zeros: Tensor, grid: Grid) -> IntWeight:
+    codes = rounding.steps(grouped(weight, grid), scales, zeros, grid.bits).add_(zeros[..., None]).flatten(-2)
+    return IntWeight(codes.to(torch.uint8), scales, zeros.to(torch.uint8), grid.bits)
+
+
+def round_to_nearest(weight: Tensor, grid: Grid) -> IntWeight:
+    return rounded(weight, *full_range(weight, grid), grid)
+
+
+def clipped_by_importance(weight: Tensor, importance: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    """The best grid for each group, where each column's squared error costs its `importance` [batch, columns]."""
+    pairs = zip(grouped(weight, grid).unbind(-2), grouped(importance, grid).unbind(-2), strict=True)
+    return _stacked([_best(group, cost, None, grid) for group, cost in pairs])
+
+
+def clipped_jointly(weight: Tensor, metric: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    """The best grid for each group in turn, against the whole of H, so that its error can cancel earlier groups'."""
+    errors = torch.empty_like(weight, dtype=fast_dtype(weight.device))
+    metric = metric.to(errors.dtype)
+    chosen = []
+    for start in range(0, weight.shape[-1], grid.group_size):
+        here = slice(start, start + grid.group_size)
+        pull = (errors[..., :start] @ metric[:, :start, here]).float().mul_(2)
+        chosen.append(_best(weight[..., here], metric[:, here, here].contiguous(), pull, grid))
+        errors[..., here] = rounding.residual(weight[..., here], *chosen[-1], grid.bits)
+    return _stacked(chosen)
+
+
+def _best(group: Tensor, metric: Tensor, pull: Tensor | None, grid: Grid) -> tuple[Tensor, Tensor]:
+    group = group.contiguous()
+    shares = torch.tensor(SYMMETRIC if grid.symmetric else ASYMMETRIC, device=group.device)
+    shares = 1 - (1 - shares) * 2.0 ** ((4 - grid.bits) * 0.6)  # a finer grid has less to gain from clipping
+    low, high = (side[:, None] * share[:, None] for side, share in zip(rounding.extremes(group), shares.T, strict=True))
+    scales, zeros = rounding.fit(low, high, grid.bits, grid.symmetric)
+    best = score_grids(group, scales, zeros, grid.bits, metric, pull).min(1, keepdim=True).indices
+    return scales.gather(1, best)[:, 0], zeros.gather(1, best)[:, 0]
+
+
+def _stacked(chosen: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    scales, zeros = (torch.stack(each, -1) for each in zip(*chosen, strict=True))
+    return scales, zeros

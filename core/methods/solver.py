@@ -1,0 +1,40 @@
+"""One method on a batch of weights that are alike: a dense input's readers, or the same linear of several experts."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from bitlathe.core.formats.scheme import Grid
+from bitlathe.core.formats.weights import IntWeight
+from bitlathe.core.methods.gptq import gptq
+from bitlathe.core.methods.grids import clipped_jointly, round_to_nearest, rounded
+from bitlathe.core.methods.metric import diagonal, factor
+from bitlathe.core.project.settings import MethodName
+
+
+@dataclass(frozen=True)
+class Method:
+    scales: bool = False  # AWQ's channel scales
+    compensates: bool = False  # GPTQ's error feedback
+
+    def importance(self, metric: Tensor) -> Tensor:
+        """What a squared rounding error costs in each column, once this method has done what it can."""
+        return factor(metric).importance if self.compensates else diagonal(metric)
+
+    def solve(self, weight: Tensor, metric: Tensor | None, grid: Grid) -> tuple[IntWeight, list[float | None]]:
+        """The batch on its grid, and for each entry the extra damping that it needed (None: none was enough)."""
+        undamped: list[float | None] = [0.0] * len(weight)
+        if metric is not None and self.compensates:
+            factored = factor(metric)
+            return gptq(weight, factored, grid), factored.extra_damping
+        if metric is not None and self.scales:
+            return rounded(weight, *clipped_jointly(weight, metric, grid), grid), undamped
+        return round_to_nearest(weight, grid), undamped
+
+
+METHODS: dict[MethodName, Method] = {
+    "rtn": Method(),
+    "awq": Method(scales=True),
+    "gptq": Method(compensates=True),
+    "awq+gptq": Method(scales=True, compensates=True),
+}

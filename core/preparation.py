@@ -1,0 +1,170 @@
+"""Everything that can refuse a job, done before anything is written."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Thread
+
+import torch
+
+from bitlathe.core.calibration.samples import draw_samples, scoring_samples
+from bitlathe.core.devices import MIB, choose_device, dtype_name, fast_dtype, free_memory
+from bitlathe.core.errors import Refused
+from bitlathe.core.events import Event, Finding, Phase
+from bitlathe.core.models.architecture import Architecture, describe
+from bitlathe.core.models.checkpoint import Checkpoint
+from bitlathe.core.models.network import Network
+from bitlathe.core.models.source import fetch_model, read_config, refuse_quantized
+from bitlathe.core.models.tokenizer import load_tokenizer
+from bitlathe.core.planning.budget import describe_bytes, run_budget
+from bitlathe.core.planning.carried import local_headers
+from bitlathe.core.planning.plan import Plan
+from bitlathe.core.planning.planner import make_plan
+from bitlathe.core.project.output import work_folder
+from bitlathe.core.project.settings import Job
+from bitlathe.core.project.workfolder import Batching, Inputs, Progress
+
+SCORING_WINDOWS, SCORING_LENGTH = 16, 512
+
+
+@dataclass
+class Prepared:
+    job: Job
+    checkpoint: Checkpoint
+    plan: Plan
+    network: Network
+    samples: list[list[int]]  # longest first; none where the method needs no data
+    scoring: list[list[int]]
+    findings: list[Finding]
+
+    @property
+    def plain_dtype(self) -> torch.dtype:
+        """Of what stays unquantized. Servers run a float32 model in 16 bit anyway."""
+        return torch.float16 if self.plan.source.dtype == "float16" else torch.bfloat16
+
+    def fresh_progress(self) -> Progress:
+        device = self.network.device
+        on_gpu = device.type == "cuda"
+        # From the GPU's size, not what is free just now, so that the same job gives the same bytes.
+        expert_bytes = torch.cuda.get_device_properties(device).total_memory // 4 if on_gpu else 512 * MIB
+        threads = self.job.threads or torch.get_num_threads()
+        return Progress(
+            inputs=self._inputs(),
+            batching=Batching(tokens=16384 if on_gpu else 2048, expert_bytes=expert_bytes, threads=threads),
+            device=device.type,
+            dtype=dtype_name(self.network.dtype),
+            lengths=[len(ids) for ids in self.samples],
+        )
+
+    def _inputs(self) -> Inputs:
+        job, grid = self.job, self.plan.scheme.grid
+        inputs: Inputs = {"format": job.format, "method": job.chosen_method, "activations": job.activations}
+        inputs |= {"engine": self.plan.engine, "group size": grid and grid.group_size, "bits": grid and grid.bits}
+        inputs["the padded widths (from TP and group size)"] = json.dumps(self.plan.config_changes, sort_keys=True)
+        inputs["the layers kept in 16 bit"] = _digest(sorted(self.plan.kept))
+        if self.samples:
+            inputs |= job.model_dump(include={"samples", "seq_len", "seed"})
+            inputs["the calibration tokens"] = _digest(self.samples)
+        return inputs | {f"the model's {name}": digest for name, digest in self.checkpoint.fingerprint().items()}
+
+
+def prepare(job: Job) -> Generator[Event, None, Prepared]:
+    if job.format.startswith("fp8") and job.chosen_method != "rtn":
+        raise Refused(f"The method {job.method} is for integer formats; FP8 is rounded directly. Leave the method out.")
+    device = choose_device(job.device)
+    document = read_config(job.model)
+    refuse_quantized(document)
+    _require_loadable(make_plan(describe(document), job))  # before a long download
+
+    checkpoint = Checkpoint((yield from download(job.model)))
+    yield Phase(name="prepare", detail="reading the calibration data" if job.needs_calibration else "reading the model")
+    plan = make_plan(checkpoint.architecture, job, local_headers(str(checkpoint.folder), checkpoint.architecture))
+    findings = [*checkpoint.findings, *plan.findings]
+    samples: list[list[int]] = []
+    scoring: list[list[int]] = []
+    if job.needs_calibration or job.eval:
+        tokenizer = load_tokenizer(checkpoint.folder, job.trust_tokenizer_code)
+        if job.needs_calibration:
+            drawn = draw_samples(job, tokenizer)
+            samples = sorted(drawn.ids, key=len, reverse=True)
+            findings += [*drawn.findings, *_too_long(plan.source, len(samples[0]))]
+        if job.eval:
+            scoring = scoring_samples(None, tokenizer, SCORING_WINDOWS, scoring_length(plan.source))
+        check_vocabulary(plan.source, samples + scoring)
+    if job.calibration and not job.needs_calibration:
+        message = "Plain rounding needs no calibration data, so the data that you named is not read."
+        findings.append(Finding(code="calibration-unused", severity="info", message=message, setting="calibration"))
+    findings += _short_of_room(job, plan, device)
+    network = Network(plan.architecture, device, fast_dtype(device))
+    return Prepared(job, checkpoint, plan, network, samples, scoring, list(dict.fromkeys(findings)))
+
+
+def download(model: str) -> Generator[Event, None, Path]:
+    """The model's folder. The thread is a daemon, so that Ctrl-C need not wait for a download to end."""
+    folder: Future[Path] = Future()
+    latest: list[Phase] = []
+
+    def fetch() -> None:
+        def note(done: int, total: int) -> None:
+            latest[:] = [Phase(name="download", detail=model, done=done, total=total)]
+
+        try:
+            folder.set_result(fetch_model(model, note))
+        except BaseException as error:
+            folder.set_exception(error)
+
+    thread = Thread(target=fetch, daemon=True)
+    thread.start()
+    while thread.is_alive():
+        thread.join(0.25)
+        yield from latest[:]
+    return folder.result()
+
+
+def scoring_length(architecture: Architecture) -> int:
+    return min(SCORING_LENGTH, architecture.config.size("max_position_embeddings", SCORING_LENGTH))
+
+
+def check_vocabulary(architecture: Architecture, samples: Sequence[Sequence[int]]) -> None:
+    highest, size = max(map(max, samples)), architecture.config.size("vocab_size")
+    if highest >= size:
+        raise Refused(
+            f"The tokenizer gives token {highest}, but the model knows only {size}. "
+            "Use the tokenizer files that belong to this model."
+        )
+
+
+def _require_loadable(plan: Plan) -> None:
+    if not plan.loads:
+        errors = [finding for finding in plan.findings if finding.severity == "error"]
+        more = f" `bitlathe check` lists {len(errors) - 1} more like it." if len(errors) > 1 else ""
+        raise Refused(f"The export would not load. {errors[0].message} {errors[0].advice}".rstrip() + more)
+
+
+def _too_long(architecture: Architecture, length: int) -> Iterator[Finding]:
+    if length > (limit := architecture.config.size("max_position_embeddings", length)):
+        message = f"Samples of {length} tokens are longer than the {limit} that this model was made for."
+        advice = f"Use a sequence length of at most {limit}."
+        yield Finding(code="samples-too-long", severity="warning", message=message, advice=advice, setting="seq_len")
+
+
+def _short_of_room(job: Job, plan: Plan, device: torch.device) -> Iterator[Finding]:
+    """Estimates only warn: a run that fills the disk keeps its finished blocks."""
+    budget, work = run_budget(plan, job if job.needs_calibration else None), work_folder(job.output)
+    disk = shutil.disk_usage(next(folder for folder in work.parents if folder.exists())).free
+    needs = [("memory", budget.memory_bytes, free_memory(device)), ("disk", budget.disk_bytes, disk)]
+    for what, needed, free in needs[: 1 if work.exists() else 2]:
+        if needed > free:
+            message = f"The run needs about {describe_bytes(needed)} of {what}, and {describe_bytes(free)} is free."
+            yield Finding(code=f"low-{what}", severity="warning", message=message, advice=f"Free some {what}.")
+
+
+def _digest(values: Sequence[object]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(json.dumps(value).encode())
+    return digest.hexdigest()

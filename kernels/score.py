@@ -1,0 +1,35 @@
+"""Quantize and score in one step: the loss of many candidate grids for each group of weights."""
+
+import torch
+from torch import Tensor
+
+from bitlathe.kernels.rounding import residual
+
+CPU_TILE = 1 << 17  # elements, so that the temporaries stay in the second-level cache
+GPU_TILE = 1 << 27
+
+
+def score_grids(
+    groups: Tensor, scales: Tensor, zeros: Tensor, bits: int, metric: Tensor, pull: Tensor | None
+) -> Tensor:
+    """e M eᵀ + e · pull, with e the rounding error of a group on a candidate grid.
+
+    groups and pull are [batch, rows, size]; scales, zeros and the result are [batch, candidates, rows];
+    metric is [batch, size, size], or its diagonal alone as [batch, size].
+    """
+    batch, rows, size = groups.shape
+    fit = max(1, (GPU_TILE if groups.is_cuda else CPU_TILE) // (scales.shape[1] * size))
+    losses = torch.empty_like(scales)
+    for first in range(0, batch, entries := max(1, fit // rows)):
+        some = slice(first, first + entries)
+        for start in range(0, rows, fit):
+            tile = slice(start, start + fit)
+            errors = residual(groups[some, None, tile], scales[some, :, tile], zeros[some, :, tile], bits)
+            if metric.dim() == 2:
+                weighted = errors * metric[some, None, None]
+            else:
+                weighted = (errors.flatten(1, 2).to(metric.dtype) @ metric[some]).view_as(errors).float()
+            if pull is not None:
+                weighted += pull[some, None, tile]
+            losses[some, :, tile] = weighted.mul_(errors).sum(-1)
+    return losses
