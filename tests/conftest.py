@@ -1,0 +1,25 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and test processes run side by side
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_model(tmp_path_factory):
+    """A tiny model of a family, made once. Tests must not change it."""
+    from tiny import tiny_model
+
+    made = {}
+
+    def get(family):
+        if family not in made:
+            made[family] = tiny_model(tmp_path_factory.mktemp(family), family)
+        return made[family]
+
+    return get
