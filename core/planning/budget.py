@@ -53,14 +53,6 @@ def other_bytes(architecture: Architecture) -> int:
     return sum(PLAIN * math.prod(shape) + HEADER_ENTRY for shape in shapes)
 
 
-def prediction_bytes(architecture: Architecture) -> int:
-    """Multi-token-prediction layers, carried in 16 bit: a block, a projection, and their own embedding and head."""
-    config = architecture.config
-    hidden = config.size("hidden_size")
-    extras = 2 * hidden * (hidden + config.size("vocab_size"))
-    return PLAIN * config.count("num_nextn_predict_layers") * (_parameters(architecture.blocks[-1]) + extras)
-
-
 def gpu_bytes(architecture: Architecture, server: Server, units: Sequence[Unit]) -> int:
     """The language model's weights on the fullest serving GPU, with no KV cache or activations."""
     tp = server.target.tp

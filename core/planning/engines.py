@@ -74,7 +74,7 @@ VLLM_0_35 = Engine(
         "fp8-block": Format(BLOCK_LINEARS, Layers((*BLOCK_MOE, REFINING_MOE)), KEPT, KEPT),
         "fp8-block/compressed-tensors": Format(BLOCK_LINEARS, Layers(BLOCK_MOE), KEPT, KEPT),
     },
-    lacks={"baichuan": "vLLM served it up to 0.23.", "qwen": "vLLM served it up to 0.23."},
+    lacks={"baichuan": "vLLM served it up to 0.23."},
     no_float16=frozenset({"gemma2", "gemma3_text"}),
     an_expert_each=frozenset({"qwen3_moe"}),
 )
@@ -127,6 +127,7 @@ VLLM_0_10 = Engine(
         ),
         "fp8-block/compressed-tensors": Format(Layers()),
     },
+    lacks={"qwen3_vl": ""},
     no_float16=VLLM_0_35.no_float16,
     an_expert_each=frozenset({"qwen2_moe", "qwen3_moe"}),
 )
@@ -136,6 +137,8 @@ AWQ_0_5 = _four_bit(OLD_MARLIN, replace(PLAIN_AWQ, flags=("--quantization", "awq
 GPTQ_0_5 = (*_symmetric(OLD_MARLIN), PLAIN_GPTQ)
 UNFUSED_MARLIN = replace(OLD_MARLIN, needs=(("stored", 128),))
 UNFUSED_AWQ = replace(AWQ_0_5[-1], needs=(("stored", 64),))
+_AFTER_0_5 = ("qwen3", "qwen3_moe", "gemma3_text", "granitemoe", "glm4_moe", "deepseek_v3")
+_AFTER_0_5_WRAPPERS = ("mistral3", "qwen2_vl", "qwen2_5_vl")
 
 VLLM_0_5 = Engine(
     "vllm-0.5",
@@ -148,7 +151,7 @@ VLLM_0_5 = Engine(
         "fp8": Format(Layers((OLD_CUTLASS, *OLD_FP8_MARLIN)), Layers((OLD_FP8_MOE,))),
         "fp8-channel": Format(Layers((OLD_CUTLASS,)), kept_linears=KEPT),
     },
-    lacks=dict.fromkeys(("qwen3", "qwen3_moe", "gemma3", "gemma3_text", "granitemoe", "glm4_moe", "deepseek_v3"), ""),
+    lacks=dict.fromkeys(_AFTER_0_5 + _AFTER_0_5_WRAPPERS, ""),
     expert_parallel=False,
     an_expert_each=frozenset({"qwen2_moe", "deepseek_v2", "mixtral"}),
     whole_experts={
@@ -163,7 +166,7 @@ AUTOAWQ = Engine(
     "AutoAWQ 0.2.9",
     FROM_75,
     {"awq": Format(Layers(GEMM, WHOLE_GROUPS), Layers(GEMM, STORED_GROUPS), KEPT, KEPT)},
-    lacks=dict.fromkeys(("gemma3", "gemma3_text", "granitemoe", "qwen2_moe", "glm4_moe"), ""),
+    lacks=dict.fromkeys(("gemma3_text", "granitemoe", "qwen2_moe", "glm4_moe", "mistral3", "qwen3_vl"), ""),
     tensor_parallel=False,
     expert_parallel=False,
     skips_by_block=False,

@@ -1,12 +1,13 @@
 """Every group size against every TP size, for one model and target."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from bitlathe.core.formats.layout import BITS
 from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.headers import Headers
 from bitlathe.core.planning import budget
+from bitlathe.core.planning.carried import find_carried
 from bitlathe.core.planning.fixes import Fix, find_fixes
 from bitlathe.core.planning.search import GROUP_SIZES, Search
 from bitlathe.core.planning.skips import match_skips
@@ -41,17 +42,16 @@ class PlanGrid:
     cells: dict[tuple[int | None, int], Cell]  # by (group size, TP size)
 
 
-def plan_grid(architecture: Architecture, target: Target, tp_sizes: Sequence[int] | None = None) -> PlanGrid:
+def plan_grid(architecture: Architecture, target: Target, headers: Headers | None = None) -> PlanGrid:
     """Each cell is what `make_plan` gives for the target with that group size and TP size.
 
-    By default the TP sizes are the usual ones, the target's, and those up to 16 that the heads allow.
+    The TP sizes are the usual ones, the target's, and those up to 16 that the heads allow.
     """
-    if tp_sizes is None:
-        possible = (tp for tp in possible_tp_sizes(architecture) if tp <= LARGEST_SHOWN)
-        tp_sizes = sorted({*USUAL_TP_SIZES, target.tp, *possible})
+    possible = (tp for tp in possible_tp_sizes(architecture) if tp <= LARGEST_SHOWN)
+    tp_sizes = sorted({*USUAL_TP_SIZES, target.tp, *possible})
     group_sizes = GROUP_SIZES if target.format in BITS else (None,)
     search = Search(architecture, find_units(architecture, match_skips(architecture, target.skip)[0]))
-    other_bytes = budget.other_bytes(architecture) + budget.prediction_bytes(architecture)
+    other_bytes = budget.other_bytes(architecture) + find_carried(architecture, headers).size_bytes
     cells = {
         (size, tp): _cell(search, target.model_copy(update={"group_size": size or "auto", "tp": tp}), other_bytes)
         for size in group_sizes

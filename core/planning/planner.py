@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from bitlathe.core.events import Finding
 from bitlathe.core.formats.layout import BITS, quantization_config
 from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.headers import Headers
 from bitlathe.core.planning import budget
+from bitlathe.core.planning.carried import find_carried
 from bitlathe.core.planning.findings import explain
 from bitlathe.core.planning.fixes import find_fixes
 from bitlathe.core.planning.plan import Plan
@@ -17,21 +19,20 @@ from bitlathe.core.project.settings import Target
 SEVERITIES = ("error", "warning", "info")
 
 
-def make_plan(architecture: Architecture, target: Target, carried_bytes: int | None = None) -> Plan:
+def make_plan(architecture: Architecture, target: Target, headers: Headers | None = None) -> Plan:
     """A plan that cannot load says why in its findings; only settings that make no sense are refused.
 
-    `carried_bytes` is the size of the tensors outside the language model, where the files are at hand to tell.
+    The source's `headers`, where they are at hand, tell what it holds beside the language model.
     """
     skipped, findings = match_skips(architecture, target.skip)
     search = Search(architecture, find_units(architecture, skipped))
     chosen = search.best(target)
     padded = architecture.changed(chosen.changes)
-    other_bytes = budget.other_bytes(padded) + (
-        budget.prediction_bytes(padded) if carried_bytes is None else carried_bytes
-    )
+    carried = find_carried(padded, headers)
+    other_bytes = budget.other_bytes(padded) + carried.size_bytes
     fixes = find_fixes(search, target, other_bytes)
     findings += explain(search.unfixed(target), chosen, fixes, other_bytes)
-    findings += _notes(architecture, target, carried_bytes)
+    findings += _notes(architecture, target, headers)
     server = chosen.server
     kept = frozenset((block, unit.name) for unit in chosen.units if unit.kept for block in unit.blocks)
     return Plan(
@@ -44,7 +45,7 @@ def make_plan(architecture: Architecture, target: Target, carried_bytes: int | N
         kept=kept,
         loads=chosen.speed != "fails",
         findings=tuple(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))),
-        quantization_config=quantization_config(server.scheme, server.engine.name, padded, kept),
+        quantization_config=quantization_config(server.scheme, server.engine.name, padded, kept, carried.modules),
         size_bytes=chosen.size_bytes + other_bytes,
         quantized_share=sum(unit.parameters for unit in chosen.units if not unit.kept) / padded.parameters,
         gpu_bytes=budget.gpu_bytes(padded, server, chosen.units),
@@ -53,10 +54,15 @@ def make_plan(architecture: Architecture, target: Target, carried_bytes: int | N
     )
 
 
-def _notes(architecture: Architecture, target: Target, carried_bytes: int | None) -> Iterator[Finding]:
+def _notes(architecture: Architecture, target: Target, headers: Headers | None) -> Iterator[Finding]:
     if target.format not in BITS and target.group_size != "auto":
         message = f"The {target.format} format has no groups, so the group size {target.group_size} is not used."
         yield Finding(code="group-unused", severity="info", message=message, setting="group_size")
-    if carried_bytes is None and "vision_config" in architecture.document:
+    if architecture.towers and not headers:
         message = "The sizes leave out the vision tower, which is carried over as it is."
         yield Finding(code="size-partial", severity="info", message=message)
+    match architecture.document.get("vision_config"):
+        case {"num_heads": int(heads)} | {"num_attention_heads": int(heads)} if heads % target.tp:
+            message = f"The vision tower's {heads} heads cannot be divided among {target.tp} GPUs."
+            advice = "Serve it with --mm-encoder-tp-mode data, or choose a TP size that divides them."
+            yield Finding(code="vision-tp", severity="warning", message=message, advice=advice, setting="tp")

@@ -16,7 +16,6 @@ from bitlathe.core.models.description import EXPERT
 from bitlathe.core.planning.units import Unit, find_units
 
 Kept = frozenset[tuple[int, str]]
-VISION_MODULES = ("model.visual", "model.vision_tower", "model.multi_modal_projector")
 
 
 def match_skips(architecture: Architecture, patterns: Sequence[str]) -> tuple[Kept, list[Finding]]:
@@ -74,8 +73,7 @@ def _fits(pattern: str, part: str, experts: int) -> bool:
 
 def _never_quantized(architecture: Architecture) -> Iterator[str]:
     yield from (architecture.head, *architecture.outer_shapes())
-    if "vision_config" in architecture.document:
-        yield from VISION_MODULES
+    yield from architecture.carried
     for index, block in enumerate(architecture.blocks):
         yield from (f"{architecture.block_path(index)}.{name}" for name, _ in block.plain)
 

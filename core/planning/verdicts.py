@@ -119,13 +119,18 @@ def _judge_split(architecture: Architecture, server: Server) -> Iterator[Verdict
         yield Verdict(body, "fails", "tp", reason, f"The TP sizes that work are {sizes}.", "tp")
 
 
+def _title(architecture: Architecture) -> str:
+    title = architecture.family.title
+    return f"{architecture.document['model_type']} ({title} with vision)" if architecture.towers else title
+
+
 def _lacks(engine: Engine, architecture: Architecture) -> str | None:
     types = (architecture.model_type, architecture.document.get("model_type"))
     return next((note for model_type, note in engine.lacks.items() if model_type in types), None)
 
 
 def _judge_engine(architecture: Architecture, server: Server, units: Sequence[Unit], float16: bool) -> list[Verdict]:
-    engine, target, scheme, family = server.engine, server.target, server.scheme, architecture.family.title
+    engine, target, scheme, family = server.engine, server.target, server.scheme, _title(architecture)
     experts = max((unit.linears[0].count for unit in units if unit.routed), default=0)
     found = []
 

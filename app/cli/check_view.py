@@ -1,0 +1,120 @@
+"""A plan or an audit, laid out for a terminal."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from bitlathe.core.events import Finding
+from bitlathe.core.planning.budget import RunBudget, describe_bytes
+from bitlathe.core.planning.engines import ENGINES
+from bitlathe.core.planning.grid import Cell, PlanGrid
+from bitlathe.core.planning.plan import Plan
+
+if TYPE_CHECKING:
+    from bitlathe.core.repair.audit import Audit
+
+PIPE_WIDTH = 160  # so that a name is not broken in a log
+STYLES = {"error": "red", "warning": "yellow", "info": ""}
+SPEED_WORDS = {"fast": "fast", "slow": "SLOWER", "fails": "FAILS"}
+
+
+def show_plan(model: str, plan: Plan, budget: RunBudget, grid: PlanGrid) -> None:
+    console = _console()
+    _show_layers(console, model, plan)
+    if plan.fixes:
+        rows = [
+            ("applied" * fix.applied, fix.title, fix.cost, SPEED_WORDS[fix.speed].lower(), fix.options)
+            for fix in plan.fixes
+        ]
+        _table(console, ("", "Fix", "Cost", "Kernels", "Chosen by"), rows)
+    rows_by_group = [
+        (f"group {size}" if size else plan.scheme.format, *(_cell_words(grid.cells[size, tp]) for tp in grid.tp_sizes))
+        for size in grid.group_sizes
+    ]
+    _table(console, ("", *(f"TP {tp}" for tp in grid.tp_sizes)), rows_by_group)
+    _show_findings(console, (*plan.findings, *plan.source.findings))
+    if plan.loads:
+        _line(
+            console,
+            f"Export: {describe_bytes(plan.size_bytes)}, with {plan.quantized_share:.1%} of the parameters quantized.",
+        )
+        _line(console, f"Serving: {describe_bytes(plan.gpu_bytes)} of weights on each GPU.")
+        memory, disk = describe_bytes(budget.memory_bytes), describe_bytes(budget.disk_bytes)
+        _line(console, f"The run: about {memory} of memory and {disk} of disk, with the default settings.")
+    fixed = ", with the fix above" if any(fix.applied and fix.kind != "slower-kernel" for fix in plan.fixes) else ""
+    _conclude(console, plan, f"It will load{fixed}" if plan.loads else "It will not load")
+
+
+def show_audit(model: str, audit: "Audit") -> None:
+    console = _console()
+    _show_layers(console, model, audit)
+    _show_findings(console, audit.findings)
+    if audit.has_weights:
+        _line(console, f"Checkpoint: {describe_bytes(audit.size_bytes)}.")
+    _line(console, f"TP sizes that load: {', '.join(map(str, audit.tp_sizes)) or 'none'}.")
+    _conclude(console, audit, "It loads" if audit.loads else "It does not load")
+
+
+def _console() -> Console:
+    """Markup is off, since paths and names are the user's text."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = PIPE_WIDTH
+    return console
+
+
+def _line(console: Console, text: str, style: str = "") -> None:
+    console.print(text, style=style, soft_wrap=not console.is_terminal)
+
+
+def _table(console: Console, titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for title in titles:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console.print(table)
+    console.print()
+
+
+def _show_layers(console: Console, model: str, result: "Plan | Audit") -> None:
+    architecture, target, grid = result.architecture, result.target, result.scheme.grid
+    scheme = f"{result.scheme.format}, {grid.bits} bit, group {grid.group_size}" if grid else result.scheme.format
+    gpu = "SM 80 to 90" if target.gpu == "any" else target.gpu
+    spread = ", expert parallel" * target.expert_parallel
+    _line(console, f"{model}: {architecture.family.title}, {len(architecture.blocks)} blocks", "bold")
+    _line(console, f"{scheme}; for {ENGINES[result.engine].title} at TP {target.tp}{spread}, on {gpu}\n")
+    prefix = f"{architecture.body}.layers."
+    rows = [
+        (each.module.removeprefix(prefix), each.shape, SPEED_WORDS[each.speed], each.kernel)
+        for each in result.verdicts
+        if each.unit
+    ]
+    if rows:
+        _table(console, ("Blocks and layer", "On each GPU", "Verdict", "Kernel"), rows)
+
+
+def _cell_words(cell: Cell) -> str:
+    if fix := cell.applied:
+        return f"fix {fix.extra_share:+.1%}" + (", slower" if fix.speed == "slow" else "")
+    return {"slow": "slower"}.get(cell.status, cell.status)
+
+
+def _show_findings(console: Console, findings: Sequence[Finding]) -> None:
+    advised = set()
+    for finding in findings:
+        module = f"{finding.module}: " if finding.module else ""
+        _line(console, f"{finding.severity}: {module}{finding.message}", STYLES[finding.severity])
+        if finding.advice and finding.advice not in advised:
+            _line(console, f"  {finding.advice}")
+            advised.add(finding.advice)
+    if findings:
+        console.print()
+
+
+def _conclude(console: Console, result: "Plan | Audit", words: str) -> None:
+    slower = ", partly on a slower kernel" if result.loads and any(v.speed == "slow" for v in result.verdicts) else ""
+    _line(console, f"{words}{slower}.", "bold green" if result.loads else "bold red")

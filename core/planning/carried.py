@@ -1,0 +1,55 @@
+"""What an export carries unquantized beside the language model: vision towers and multi-token-prediction layers."""
+
+import math
+from dataclasses import dataclass
+
+from bitlathe.core.errors import Refused
+from bitlathe.core.models.architecture import Architecture, Shapes
+from bitlathe.core.models.headers import Headers, read_headers
+from bitlathe.core.models.layout import find_pieces
+from bitlathe.core.models.source import cached_model
+from bitlathe.core.planning.budget import FLOAT32, HEADER_ENTRY, PLAIN
+
+
+@dataclass(frozen=True)
+class Carried:
+    modules: list[str]  # to be declared as unquantized
+    size_bytes: int
+
+
+def local_headers(model: str, architecture: Architecture) -> Headers | None:
+    """The source's headers, if they would add anything to its config and can be read on this machine."""
+    folder = cached_model(model) if architecture.carried else None
+    try:
+        return read_headers(folder) if folder else None
+    except Refused:  # .bin files or a download under way; the plan needs the config alone
+        return None
+
+
+def find_carried(architecture: Architecture, headers: Headers | None) -> Carried:
+    """`architecture` is the padded one. With no headers, a vision tower is known by name only and weighs nothing."""
+    shapes = _predictor_shapes(architecture)
+    wide: set[str] = set()
+    if headers and architecture.carried:
+        prefixes = tuple(f"{module}." for module in architecture.carried)
+        pieces = {
+            name: piece for name, piece in find_pieces(architecture, headers).items() if name.startswith(prefixes)
+        }
+        shapes = {name: shapes.get(name, piece.shape) for name, piece in pieces.items()}
+        wide = {name for name, piece in pieces.items() if headers[piece.stored].dtype == "F32"}
+    linears = [
+        name.removesuffix(".weight") for name, shape in shapes.items() if name.endswith(".weight") and len(shape) == 2
+    ]
+    size = sum((FLOAT32 if name in wide else PLAIN) * math.prod(shape) + HEADER_ENTRY for name, shape in shapes.items())
+    return Carried(sorted(linears if headers else [*linears, *architecture.towers]), size)
+
+
+def _predictor_shapes(architecture: Architecture) -> Shapes:
+    """Each has a block, a projection, and its own copies of the embedding and the head."""
+    table = architecture.outer_shapes()[architecture.embedding]
+    own = {"eh_proj.weight": (table[1], 2 * table[1]), "embed_tokens.weight": table, "shared_head.head.weight": table}
+    return {
+        f"{architecture.block_path(index)}.{name}": shape
+        for index in architecture.predictors
+        for name, shape in (architecture.block_shapes(index) | own).items()
+    }
