@@ -24,5 +24,5 @@ def explained(then: str = RESUME) -> Iterator[None]:
         if not out_of_memory(error):
             raise
         raise RunFailed(
-            f"The device ran out of memory, and batches can shrink no further. Free some or use another device, then {then}"
+            f"The device is out of memory and batches cannot shrink further. Free some, or change device, then {then}"
         ) from error

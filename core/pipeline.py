@@ -139,7 +139,7 @@ def _changed_machine(prepared: Prepared, progress: Progress) -> Iterator[Finding
 
 def _checks(prepared: Prepared, scores: Scores | None) -> tuple[str, ...]:
     checks = [
-        f"Every layer meets the loading rules of {prepared.plan.engine} at TP {prepared.job.tp} (no server was started).",
+        f"Every layer meets the rules of {prepared.plan.engine} at TP {prepared.job.tp} (no server was started).",
         "Every source weight and every quantized layer is finite.",
     ]
     if scores:

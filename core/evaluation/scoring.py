@@ -53,7 +53,7 @@ def score(
 ) -> Generator[Event, None, Scores]:
     """KL, perplexity and top-1 agreement for each predicted token. A ruined export raises RunFailed."""
     samples = sorted((ids for ids in samples if len(ids) > 1), key=len, reverse=True)
-    streams = _Stream(source, samples, scratch / "source", device), _Stream(export, samples, scratch / "export", device)
+    streams = _Stream(source, samples, scratch / "before", device), _Stream(export, samples, scratch / "after", device)
     blocks = len(source.architecture.blocks)
     for index in range(blocks):
         yield Phase(name="evaluate", detail=f"block {index + 1} of {blocks}", done=index, total=blocks + 1)
