@@ -50,5 +50,7 @@ class Decoder(Network):
     def _load(self, weights: Checkpoint | Export, index: int) -> nn.Module:
         if isinstance(weights, Checkpoint):
             return serving_block(self, index, weights.block(index), {})
-        packed = {each.name: partial(weights.weight, each) for each in weights.inventory.blocks[index] if each.suffixes}
-        return serving_block(self, index, weights.stored_block(index).plain, packed)
+        plain, names = weights.stored_block(index)
+        path = weights.architecture.block_path(index)
+        packed = {name: partial(weights.weight, f"{path}.{name}") for name in names}
+        return serving_block(self, index, plain, packed)

@@ -1,0 +1,126 @@
+import json
+from itertools import islice
+
+import pytest
+import torch
+from bpe import bpe_tokenizer
+from safetensors.torch import load_file, save_file
+from streamed import load_whole, streamed_logits
+from tiny import FAMILY_NAMES, _as_published, tiny_model
+
+from bitlathe.core import pipeline
+from bitlathe.core.errors import Refused, RunFailed
+from bitlathe.core.evaluation import generation_layers
+from bitlathe.core.evaluation.generation import generate, greedy_tokens, stream_text
+from bitlathe.core.evaluation.generation_model import Decoder, open_weights
+from bitlathe.core.formats.reader import Export
+from bitlathe.core.models.tokenizer import load_tokenizer
+from bitlathe.core.project.settings import Job
+
+CPU = torch.device("cpu")
+PROMPT = list(range(40, 52))  # longer than the sliding windows
+STEPS = 6
+
+
+def exported(folder, family, **settings):
+    source = tiny_model(folder / "source", family)
+    engine = "vllm-0.10" if family == "baichuan" else None
+    job = Job(**dict(model=str(source), output=folder / "export", method="rtn", eval=False, engine=engine) | settings)
+    list(pipeline.run(job))
+    return Export(job.output)
+
+
+def decoded(export, folder):
+    """transformers' own model, with the export's weights decoded."""
+    architecture = export.architecture
+    blocks = [architecture.block_path(index) for index in range(len(architecture.blocks))]
+    tensors = {name: export.files.read(name) for name in export.files.headers if not name.startswith(tuple(blocks))}
+    for index, path in enumerate(blocks):
+        tensors |= {f"{path}.{name}": tensor.contiguous() for name, tensor in export.block(index).items()}
+    save_file(_as_published(tensors, architecture.document), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(architecture.document))
+    return load_whole(folder)
+
+
+def logits_along(decoder, answer):
+    cache = decoder.new_cache()
+    return torch.stack([decoder.next_logits(ids, cache) for ids in [PROMPT, *([token] for token in answer[:-1])]])
+
+
+@pytest.mark.parametrize("family", FAMILY_NAMES)
+def test_it_equals_transformers_greedy_generation(tmp_path, family):
+    export = exported(tmp_path, family)
+    decoder = Decoder(export, CPU, torch.float32)
+    answer = list(islice(greedy_tokens(decoder, PROMPT, set()), STEPS))
+    if family == "baichuan":  # transformers has no class for it: the pass without a cache stands in
+        expected = streamed_logits(export, torch.tensor([PROMPT + answer[:-1]]))[0, -STEPS:]
+    else:
+        options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+        result = decoded(export, tmp_path).generate(torch.tensor([PROMPT]), max_new_tokens=STEPS, **options)
+        expected = torch.cat(result.logits)
+    assert answer == expected.argmax(-1).tolist()
+    torch.testing.assert_close(logits_along(decoder, answer), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"format": "awq", "group_size": 32, "skip": ("q_proj", "down_proj")},
+        {"format": "gptq"},
+        {"format": "gptq", "bits": 8},
+        {"format": "compressed-tensors"},
+        {"format": "fp8"},
+        {"format": "fp8-channel"},
+        {"format": "fp8-block"},
+    ],
+    ids=lambda settings: "-".join(map(str, settings.values())),
+)
+def test_every_format_runs_in_both_precisions(tmp_path, settings):
+    export, answer = exported(tmp_path, "qwen2_moe" if "skip" in settings else "deepseek_v2", **settings), [7, 90, 200]
+    expected = decoded(export, tmp_path)(torch.tensor([PROMPT + answer[:-1]])).logits[0, -len(answer) :]
+    for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 0.05)):
+        actual = logits_along(Decoder(open_weights(export.folder), CPU, dtype), answer)
+        assert (actual - expected).norm() < tolerance * expected.norm()
+
+
+def test_a_block_makes_four_packed_products_and_holds_no_dense_weight(tmp_path, monkeypatch):
+    calls, prepare = [], generation_layers.prepare
+
+    def counted(weight, *where):
+        product = prepare(weight, *where)
+        return lambda tokens: calls.append(len(weight.values)) or product(tokens)
+
+    monkeypatch.setattr(generation_layers, "prepare", counted)
+    decoder = Decoder(exported(tmp_path, "llama"), CPU, torch.bfloat16)
+    decoder.next_logits(PROMPT, decoder.new_cache())
+    assert calls == [256 + 128 + 128, 256, 512 + 512, 256] * 2
+    assert all(each.dim() == 1 for each in decoder._body.layers.parameters())
+
+
+def test_a_source_answers_through_its_chat_template_and_stops_at_its_end_token(tmp_path):
+    folder = tiny_model(tmp_path, "llama")
+    tokenizer, chat = load_tokenizer(folder), [{"role": "user", "content": "Hello"}]
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids
+    answer = load_whole(folder).bfloat16().generate(ids, max_new_tokens=4, do_sample=False)[0, -4:].tolist()
+    assert "".join(generate(folder, "Hello", 4)) == tokenizer.decode(answer)
+    assert "".join(generate(folder, "Hello", 4, chat_template=False)) != tokenizer.decode(answer)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, answer[2]]}))
+    assert "".join(generate(folder, "Hello", 4)) == tokenizer.decode(answer[: answer.index(answer[2])])
+
+
+def test_characters_that_span_tokens_are_streamed_whole():
+    tokenizer = bpe_tokenizer([], 258)
+    assert list(stream_text(tokenizer, tokenizer("a😀é").input_ids, tokenizer("Go").input_ids)) == ["a", "😀", "é"]
+
+
+def test_bad_prompts_and_damaged_weights_get_a_message(tmp_path):
+    folder = exported(tmp_path, "llama").folder
+    for prompt, message in [(" ", "empty"), ("\udc80", "not text"), ("x y " * 3000, "limit is 2048")]:
+        with pytest.raises(Refused, match=message):
+            next(generate(folder, prompt))
+    for shard in folder.glob("*.safetensors"):
+        save_file(
+            {name: each * torch.nan if "norm" in name else each for name, each in load_file(shard).items()}, shard
+        )
+    with pytest.raises(RunFailed, match="NaN"):
+        next(generate(folder, "Hello"))
