@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -29,12 +30,13 @@ def check(
 
     The exit status is 0 if it loads and 2 if it does not.
     """
+    from bitlathe.core.formats.inventory import with_side_config
     from bitlathe.core.formats.layout import is_quantized
     from bitlathe.core.models.source import read_config
 
     target = Target.checked(**settings)
     document = read_config(model)
-    if as_is or is_quantized(document):
+    if as_is or is_quantized(with_side_config(document, Path(model).expanduser())):
         loads = _check_checkpoint(model, target, as_json)
     else:
         loads = _check_source(model, document, target, as_json)

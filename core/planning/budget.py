@@ -77,7 +77,8 @@ def run_budget(plan: "Plan", sampling: Sampling | None) -> RunBudget:
     blocks = {id(block): block for block in architecture.blocks}.values()
     table = PLAIN * hidden * architecture.config.size("vocab_size")
     peak = max(2 * table, *(_block_memory(block, plan.scheme, sampling is not None) for block in blocks))
-    states = 2 * PLAIN * hidden * sampling.samples * sampling.seq_len if sampling else 0
+    copies = 3 if any(block.experts for block in blocks) else 2  # before and after a block, and the routed tokens
+    states = copies * PLAIN * hidden * sampling.samples * sampling.seq_len if sampling else 0
     return RunBudget(LIBRARIES + peak, plan.size_bytes + states)
 
 

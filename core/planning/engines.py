@@ -74,7 +74,7 @@ VLLM_0_35 = Engine(
         "fp8-block": Format(BLOCK_LINEARS, Layers((*BLOCK_MOE, REFINING_MOE)), KEPT, KEPT),
         "fp8-block/compressed-tensors": Format(BLOCK_LINEARS, Layers(BLOCK_MOE), KEPT, KEPT),
     },
-    lacks={"baichuan": "vLLM served it up to 0.23."},
+    lacks=dict.fromkeys(("baichuan", "qwen"), "vLLM served it up to 0.23."),
     no_float16=frozenset({"gemma2", "gemma3_text"}),
     an_expert_each=frozenset({"qwen3_moe"}),
 )

@@ -82,9 +82,9 @@ class Candidate:
 class Search:
     """Candidates for one model with the user's skips. They are remembered, as a grid's cells ask for the same ones."""
 
-    def __init__(self, source: Architecture, units: list[Unit]) -> None:
+    def __init__(self, source: Architecture, units: list[Unit], *, may_keep: bool = True) -> None:
         self.source, self.units = source, units
-        self.most_kept = MOST_KEPT * sum(unit.parameters for unit in units)
+        self.most_kept = MOST_KEPT * sum(unit.parameters for unit in units) if may_keep else 0
         self._found: dict[Target, Candidate] = {}
 
     def best(self, target: Target) -> Candidate:
@@ -115,9 +115,9 @@ class Search:
         if target.group_size == "auto" and target.format in BITS:
             found = [self.best(target.model_copy(update={"group_size": size})) for size in GROUP_SIZES]
             return min(found, key=lambda candidate: candidate.rank)
-        return self._fixed(start) if target.fix else start
+        return self.fixed(start) if target.fix else start
 
-    def _fixed(self, start: Candidate) -> Candidate:
+    def fixed(self, start: Candidate) -> Candidate:
         """Layers that share a config key are padded together. If any layer still fails, nothing is changed."""
         choices, changes, room = {choice.original: choice for choice in start.choices}, {}, self.most_kept
         for key in dict.fromkeys(unit.width_key for unit in self.units):

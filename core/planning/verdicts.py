@@ -18,7 +18,7 @@ FIRST_BFLOAT16_SM = 80
 
 @dataclass(frozen=True)
 class Verdict:
-    """On one kind of layer or, where `unit` is empty, on something that stops the whole model."""
+    """On one kind of layer or, where `module` and `unit` are empty, on something that stops the whole model."""
 
     module: str  # such as model.layers.1-26.mlp.experts
     speed: Speed
@@ -111,12 +111,12 @@ def _uneven(architecture: Architecture, tp: int) -> str:
 
 
 def _judge_split(architecture: Architecture, server: Server) -> Iterator[Verdict]:
-    engine, tp, body = server.engine, server.target.tp, architecture.body
+    engine, tp = server.engine, server.target.tp
     if tp > 1 and not engine.tensor_parallel:
-        yield Verdict(body, "fails", "tp", f"{engine.title} has no tensor parallelism.", "Use --tp 1.", "tp")
+        yield Verdict("", "fails", "tp", f"{engine.title} has no tensor parallelism.", "Use --tp 1.", "tp")
     elif reason := _uneven(architecture, tp):
         sizes = ", ".join(map(str, possible_tp_sizes(architecture)))
-        yield Verdict(body, "fails", "tp", reason, f"The TP sizes that work are {sizes}.", "tp")
+        yield Verdict("", "fails", "tp", reason, f"The TP sizes that work are {sizes}.", "tp")
 
 
 def _title(architecture: Architecture) -> str:
@@ -135,7 +135,7 @@ def _judge_engine(architecture: Architecture, server: Server, units: Sequence[Un
     found = []
 
     def fail(code: str, reason: str, advice: str, setting: str) -> None:
-        found.append(Verdict(architecture.body, "fails", code, reason, advice, setting))
+        found.append(Verdict("", "fails", code, reason, advice, setting))
 
     if (note := _lacks(engine, architecture)) is not None:
         others = " or ".join(name for name, other in ENGINES.items() if _lacks(other, architecture) is None)

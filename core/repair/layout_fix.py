@@ -30,13 +30,12 @@ def find_layout(
 ) -> RepairedLayout:
     """The best there is, which may still not load."""
     units = find_units(architecture, kept)
-    search = Search(architecture, units)
-    search.most_kept = 0  # a decoded weight does not fit 16 bits, so keeping a layer would not be exact
+    search = Search(architecture, units, may_keep=False)  # a decoded weight does not fit 16 bits exactly
     starts = (
         Candidate.unchanged(architecture, Server(architecture, each, target), units)
         for each in _schemes(scheme, target)
     )
-    best = min((search._fixed(start) for start in starts), key=lambda candidate: candidate.rank)
+    best = min((search.fixed(start) for start in starts), key=lambda candidate: candidate.rank)
     factor = stored_width_factor(architecture)
     steps = [
         f"pad {key} from {architecture.config[key] * factor} to {width * factor}" for key, width in best.changes.items()

@@ -46,6 +46,10 @@ targets = st.builds(
 )
 
 
+def by_layer(verdicts):
+    return {(block, each.unit, each.speed, each.kernel) for each in verdicts for block in each.blocks or [None]}
+
+
 @seeded
 @given(models(), targets)
 def test_a_plan_says_what_it_does(model, target):
@@ -53,8 +57,7 @@ def test_a_plan_says_what_it_does(model, target):
     errors = [finding for finding in plan.findings if finding.severity == "error"]
     assert plan.loads == (not errors)
     assert all(finding.advice for finding in errors)
-    again = judge(plan.architecture, plan.scheme, target, plan.kept)
-    assert {(v.module, v.speed, v.kernel) for v in again} == {(v.module, v.speed, v.kernel) for v in plan.verdicts}
+    assert by_layer(judge(plan.architecture, plan.scheme, target, plan.kept)) == by_layer(plan.verdicts)
     for key, width in plan.config_changes.items():
         assert model.config[key] < width < model.config[key] + 128 * target.tp
         assert any(finding.code == "padded" and str(width) in finding.message for finding in plan.findings)
