@@ -9,6 +9,8 @@ from bitlathe.app.cli.evaluate import evaluate
 from bitlathe.app.cli.generate import generate
 from bitlathe.app.cli.quantize import quantize
 from bitlathe.app.cli.run import run
+from bitlathe.app.cli.window import WINDOW, demo, window, with_window, worker
+from bitlathe.app.worker.messages import COMMAND
 from bitlathe.core.errors import BitlatheError
 
 INTERRUPTED = 130
@@ -19,11 +21,14 @@ app.command("eval")(evaluate)
 app.command()(check)
 app.command()(run)
 app.command()(generate)
+app.command()(demo)
+app.command(WINDOW, hidden=True)(window)
+app.command(COMMAND, hidden=True)(worker)
 
 
 def main() -> None:
     try:
-        app(prog_name="bitlathe")
+        app(with_window(sys.argv[1:]), prog_name="bitlathe")
     except BitlatheError as error:
         print(f"bitlathe: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

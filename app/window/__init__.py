@@ -1,0 +1,1 @@
+"""The desktop window. It never imports torch: all heavy work goes through the worker."""

@@ -1,0 +1,180 @@
+"""The window: the rail, the screen in view, the footer and the menus."""
+
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+from PySide6.QtCore import QByteArray, Qt, QThread, QTimer
+from PySide6.QtGui import QActionGroup, QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication, QKeySequence
+from PySide6.QtWidgets import QApplication, QMainWindow, QMenu, QStackedWidget
+
+from bitlathe import __version__
+from bitlathe.app.window import dialogs, theme
+from bitlathe.app.window.footer import Footer
+from bitlathe.app.window.pages.calibration import CalibrationPage
+from bitlathe.app.window.pages.model import ModelPage
+from bitlathe.app.window.pages.page import Page
+from bitlathe.app.window.pages.repair import RepairPage
+from bitlathe.app.window.pages.result import ResultPage
+from bitlathe.app.window.pages.review import ReviewPage
+from bitlathe.app.window.pages.run import RunPage
+from bitlathe.app.window.pages.runs import RunsPage
+from bitlathe.app.window.pages.start import StartPage
+from bitlathe.app.window.pages.target import TargetPage
+from bitlathe.app.window.project_menu import ProjectMenu
+from bitlathe.app.window.rail import STEPS, Rail
+from bitlathe.app.window.state.preferences import ThemeChoice
+from bitlathe.app.window.state.session import Folders, Session
+from bitlathe.app.window.state.status import STATES
+from bitlathe.app.window.widgets.basics import column, panel, row
+from bitlathe.app.window.widgets.form import Form
+from bitlathe.app.worker.relay import Relay
+from bitlathe.core.project.file import SUFFIX
+from bitlathe.core.project.settings import Sampling, Target
+
+HOMES = {"method": "target"} | dict.fromkeys(Target.model_fields, "target")
+HOMES |= dict.fromkeys(Sampling.model_fields, "calibration")  # any other setting is on Review
+
+
+class MainWindow(QMainWindow):
+    def __init__(self, folders: Folders) -> None:
+        super().__init__()
+        self.session = session = Session(self, folders)
+        theme.apply(session.preferences.theme)
+        self.projects = ProjectMenu(self, session)
+        self.rail, self.footer, self._stack = Rail(self.go), Footer(session), QStackedWidget()
+        self.step = "start"
+        self._pages: dict[str, Page] = {}
+        self.setCentralWidget(panel(row(self.rail, (column((self._stack, 1), self.footer, spacing=0), 1), spacing=0)))
+        for menu in (self.projects, self._view_menu(), self._help_menu()):
+            self.menuBar().addMenu(menu)
+        self.setWindowIcon(theme.logo())
+        self.setAcceptDrops(True)
+        self.resize(1280, 720)
+        self.restoreGeometry(QByteArray.fromBase64(session.preferences.geometry.encode()))
+        session.asked_for.connect(self.go)
+        session.changed.connect(self._refresh)
+        session.runner.listed.connect(self._refresh)
+        session.runner.ended.connect(self._ended)
+        session.runner.troubled.connect(self._troubled, Qt.ConnectionType.QueuedConnection)
+        QGuiApplication.styleHints().colorSchemeChanged.connect(self._apply_theme)
+        self.go("start")
+        self._refresh()
+
+    def page(self, step: str) -> Page:
+        """Each screen is built when it is first wanted, so that the window opens at once."""
+        if step not in self._pages:
+            makers = {
+                "start": partial(StartPage, projects=self.projects),
+                "model": ModelPage,
+                "target": TargetPage,
+                "calibration": CalibrationPage,
+                "review": ReviewPage,
+                "run": RunPage,
+                "result": ResultPage,
+                "runs": RunsPage,
+                "repair": RepairPage,
+            }
+            self._pages[step] = makers[step](self.session)
+            self._stack.addWidget(self._pages[step])
+        return self._pages[step]
+
+    def go(self, place: str) -> None:
+        """To a screen, or to the field of a setting."""
+        self.step = place if place in STEPS else HOMES.get(place, "review")
+        page = self.page(self.step)
+        self._stack.setCurrentWidget(page)
+        self.footer.show_buttons(page.buttons)
+        self.rail.steps[self.step].setChecked(True)
+        fields = (form.editors[place].widget for form in page.findChildren(Form) if place in form.editors)
+        next(fields, page).setFocus()
+
+    def set_theme(self, choice: ThemeChoice) -> None:
+        self.session.preferences.theme = choice
+        self._apply_theme()
+
+    def _apply_theme(self) -> None:
+        theme.apply(self.session.preferences.theme)
+
+    def _view_menu(self) -> QMenu:
+        menu = QMenu("&View", self)
+        for number, step in enumerate(STEPS, 1):
+            menu.addAction(step.capitalize(), QKeySequence(f"Ctrl+{number}"), partial(self.go, step))
+        menu.addSeparator()
+        themes = QActionGroup(menu)
+        for choice in get_args(ThemeChoice):
+            action = themes.addAction(menu.addAction(f"{choice.capitalize()} theme", partial(self.set_theme, choice)))
+            action.setCheckable(True)
+            action.setChecked(choice == self.session.preferences.theme)
+        return menu
+
+    def _help_menu(self) -> QMenu:
+        menu = QMenu("&Help", self)
+        about = f"Preferences and the history of runs are kept in {self.session.folders.data}"
+        menu.addAction("&About bitlathe", lambda: dialogs.tell(self, f"bitlathe {__version__}", about))
+        return menu
+
+    def _refresh(self) -> None:
+        session, steps = self.session, self.rail.steps
+        name = session.project.stem.replace("[*]", "") if session.project else "Untitled"
+        self.setWindowTitle(f"{name}[*] – bitlathe")
+        self.setWindowModified(session.modified)
+        problems = {
+            HOMES.get(each.setting, each.setting) for each in session.draft.findings if each.severity == "error"
+        }
+        for step in ("model", "target", "calibration"):
+            steps[step].set_mark(*(("Has a problem", "x-circle-fill", "error") if step in problems else ()))
+        record = session.runner.records.get(session.runner.active or session.shown or "")
+        steps["run"].set_mark(*(STATES[record.state] if record else ()))
+        steps["runs"].set_mark(*(STATES["queued"] if session.runner.queued else ()))
+
+    def _ended(self) -> None:
+        QApplication.alert(self)
+
+    def _troubled(self, message: str) -> None:
+        dialogs.tell(self, "A run could not be recorded. The run itself is not affected.", message)
+
+    def dragEnterEvent(self, event: QDragEnterEvent) -> None:
+        if any(url.isLocalFile() for url in event.mimeData().urls()):
+            event.acceptProposedAction()
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        paths = [url.toLocalFile() for url in event.mimeData().urls() if url.isLocalFile()]
+        page = self.page(self.step)
+        if paths[0].endswith(SUFFIX):
+            self.projects.open(Path(paths[0]))
+        elif isinstance(page, CalibrationPage) and self.session.draft.architecture:
+            page.add(*paths)
+        elif isinstance(page, RepairPage):
+            page.choose(paths[0])
+        else:
+            self.session.choose_model(paths[0])
+            self.go("model")
+
+    def closeEvent(self, event: QCloseEvent) -> None:
+        if self._may_stop() and self.projects.may_discard():
+            self.session.preferences.geometry = bytes(self.saveGeometry().toBase64().data()).decode()
+            self.session.save_preferences()
+            self.shut_down()
+        else:
+            event.ignore()
+
+    def _may_stop(self) -> bool:
+        repair = self._pages.get("repair")
+        if self.session.runner.active:
+            question, detail = "Stop the run and quit?", "Finished blocks are kept, and it can be resumed next time."
+        elif isinstance(repair, RepairPage) and repair.repairing.busy:
+            question, detail = "Stop the repair and quit?", "It will have to start again from the beginning."
+        else:
+            return True
+        return dialogs.ask(self, question, detail, "Stop and quit", "Keep running") == "Stop and quit"
+
+    def shut_down(self) -> None:
+        """Leave no thread and no child behind."""
+        for timer in self.findChildren(QTimer):
+            timer.stop()
+        self.session.runner.shut_down()
+        for relay in self.findChildren(Relay):
+            relay.shut_down()
+        for thread in self.findChildren(QThread):
+            thread.wait()

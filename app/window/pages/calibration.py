@@ -1,0 +1,190 @@
+"""Calibration: the text, and the samples as the model will see them."""
+
+from functools import partial
+
+import numpy as np
+from PySide6.QtCore import QTimer
+from PySide6.QtWidgets import QComboBox, QSpinBox, QWidget
+
+from bitlathe.app.window import dialogs
+from bitlathe.app.window.pages.page import SetupPage
+from bitlathe.app.window.state.naming import located
+from bitlathe.app.window.state.session import Session
+from bitlathe.app.window.widgets.basics import (
+    STRETCH,
+    button,
+    card,
+    column,
+    label,
+    one_line,
+    panel,
+    restock,
+    row,
+    rule,
+    scrolling,
+    tooltip,
+)
+from bitlathe.app.window.widgets.charts import Bars
+from bitlathe.app.window.widgets.form import Form
+from bitlathe.app.window.widgets.notices import Banner, Busy, FindingList, Placeholder
+from bitlathe.app.window.widgets.readouts import Figure, text_view
+from bitlathe.app.worker.messages import Columns, Preview, Previewed
+from bitlathe.app.worker.task import Task
+from bitlathe.core.project.locations import DATASET_PRESETS, STARTER, is_local
+from bitlathe.core.report.settings import setting_tip
+
+SETTLE_MS = 500  # after the last edit, before sampling again
+BINS = 24
+
+
+class CalibrationPage(SetupPage):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Calibration", setting_tip("calibration"))
+        self.task = Task(self)
+        self.task.answered.connect(self._answered)
+        self._asked: Preview | None = None
+        self._columns: tuple[str, ...] = ()
+        self._listed: tuple[str, ...] | None = None
+        self._settle = QTimer(self, singleShot=True, interval=SETTLE_MS)
+        self._settle.timeout.connect(self._ask)
+        self._working = panel(row(self._settings(), (self._preview(), 1), spacing=12))
+        reason = "This method looks at the weights alone, so there is nothing to choose here."
+        self._skipped = Placeholder(
+            "skip-forward", "No calibration needed", reason, self.link("Change the method", "method")
+        )
+        self.lay_out(column(self._working, self._skipped), self.no_model())
+        self.add_buttons(self.link("Back", "target"), self.link("Next: Review", "review", "primary"))
+        self.watch(self.task.changed)
+
+    def _settings(self) -> QWidget:
+        self.sources = scrolling(QWidget())
+        self.dataset = QComboBox()
+        self.dataset.setEditable(True)
+        self.dataset.setInsertPolicy(QComboBox.InsertPolicy.NoInsert)
+        self.dataset.setAccessibleName("Calibration text to add")
+        self.dataset.setToolTip(tooltip("A preset, a Hub data set as owner/name:config:split, or a path."))
+        self.dataset.addItems([STARTER, *DATASET_PRESETS])
+        self.dataset.setCurrentIndex(-1)
+        field = self.dataset.lineEdit()
+        assert field
+        field.setPlaceholderText("Hub data set or path")
+        field.returnPressed.connect(self._add_typed)
+        self.form = Form(
+            "samples", "seq_len", "seed", "column", "shuffle", "chat_template", "skip_bad_rows", "trust_tokenizer_code"
+        )
+        self.form.edited.connect(self.edit)
+        return card(
+            (self.sources, 1),
+            row((self.dataset, 1), button("Add", self._add_typed), spacing=6),
+            row(
+                button("Add files…", lambda: self.add(*dialogs.choose_files(self, "Add calibration text"))),
+                button("Add a folder…", lambda: self.add(dialogs.choose_folder(self, "Add calibration text"))),
+                STRETCH,
+                spacing=6,
+            ),
+            rule(),
+            self.form,
+            title="Text",
+            width=316,
+        )
+
+    def _preview(self) -> QWidget:
+        self.figures = {name: Figure(name) for name in ("Samples", "Tokens", "Rows used", "Tokens for each expert")}
+        self.problem = Banner(button("Try again", self._ask))
+        self.text = text_view("The sample, decoded", fixed=True, placeholder="The samples appear here once drawn.")
+        self.number = QSpinBox(prefix="Sample ", minimum=1, maximum=1)
+        self.number.setAccessibleName("Which sample to show")
+        self.number.setMinimumWidth(120)
+        self.number.valueChanged.connect(self._show_sample)
+        self.histogram = Bars("Histogram of sample lengths", "tokens in a sample", "samples")
+        self.notes = FindingList("Nothing to note about this text.")
+        sample = card(row(label("As the model will see it", "heading"), STRETCH, self.number), (self.text, 1))
+        below = row(
+            (card((self.histogram, 1), title="Lengths"), 1), (card((self.notes, 1), title="Notes"), 1), spacing=12
+        )
+        figures = card(row(*((figure, 1) for figure in self.figures.values())))
+        busy = Busy(self.task, "Drawing the samples…")
+        return panel(column(busy, self.problem, figures, (sample, 1), (below, 1), spacing=12))
+
+    def add(self, *names: str) -> None:
+        sources = (*self.session.draft.job.calibration, *filter(None, map(located, names)))
+        self.edit("calibration", tuple(dict.fromkeys(sources)))
+
+    def refresh(self) -> None:
+        draft = self.session.draft
+        self._working.setVisible(draft.job.needs_calibration)
+        self._skipped.setVisible(not draft.job.needs_calibration)
+        if not self.has_model() or not draft.job.needs_calibration:
+            return
+        self.form.set_choices("column", [None, *self._columns])
+        self.form.show_values(draft.job)
+        if self._listed != draft.job.calibration:
+            self._listed = draft.job.calibration
+            starter = [one_line("The starter text"), one_line("Prose, code, chat and maths; works offline", "caption")]
+            restock(self.sources, *[self._source(name) for name in self._listed] or starter, spacing=2)
+        current = self._asked == draft.preview_request
+        if not current and not draft.samples:
+            self._settle.start()
+        if current and self.task.failure:
+            self.problem.say("error", "The samples cannot be drawn", self.task.failure.message)
+        elif current and not self.task.busy and not draft.samples:
+            self.problem.say("info", "The preview was cancelled", "The run does not need it.")
+        else:
+            self.problem.hide()
+        self._show_samples(draft.samples)
+
+    def _show_samples(self, samples: Previewed | None) -> None:
+        architecture, figures = self.session.draft.architecture, self.figures
+        experts = (
+            next((block.experts for block in architecture.blocks if block.experts), None) if architecture else None
+        )
+        figures["Tokens for each expert"].setVisible(experts is not None)
+        self.notes.set(samples.findings if samples else ())
+        self.notes.setVisible(samples is not None)
+        self.number.setMaximum(len(samples.texts) if samples else 1)
+        self._show_sample()
+        if samples is None:
+            self.histogram.set([], [])
+            for figure in figures.values():
+                figure.set()
+            return
+        lengths, job = samples.lengths, self.session.draft.job
+        tokens = sum(length * count for length, count in lengths.items())
+        figures["Samples"].set(f"{sum(lengths.values()):,}", f"of {job.samples:,} asked for")
+        figures["Tokens"].set(f"{tokens:,}", f"{min(lengths):,} to {max(lengths):,} a sample")
+        figures["Rows used"].set(f"{samples.rows_used:,}", f"{samples.rows_left_out:,} left out")
+        if experts:
+            figures["Tokens for each expert"].set(
+                f"{tokens * experts.per_token // experts.count:,}", "if routed evenly"
+            )
+        counts, edges = np.histogram(list(lengths), BINS, (0, job.seq_len), weights=list(lengths.values()))
+        self.histogram.set(((edges[:-1] + edges[1:]) / 2).tolist(), counts.tolist(), job.seq_len / BINS)
+
+    def _show_sample(self) -> None:
+        samples = self.session.draft.samples
+        text = samples.texts[self.number.value() - 1] if samples else ""
+        if text != self.text.toPlainText():
+            self.text.setPlainText(text)
+
+    def _source(self, name: str) -> QWidget:
+        rest = tuple(each for each in self.session.draft.job.calibration if each != name)
+        remove = button("Remove", partial(self.edit, "calibration", rest), "link")
+        remove.setAccessibleName(f"Remove {name}")
+        entry = one_line(name.replace("\\", "/").rpartition("/")[2] if is_local(name) else name)
+        entry.setToolTip(tooltip(name))
+        return panel(row((entry, 1), remove))
+
+    def _add_typed(self) -> None:
+        self.add(self.dataset.currentText())
+        self.dataset.setCurrentIndex(-1)
+        self.dataset.clearEditText()
+
+    def _ask(self) -> None:
+        if self.session.draft.architecture:
+            self._asked = self.session.draft.preview_request
+            self.task.start(self._asked)
+
+    def _answered(self, answer: Previewed | Columns) -> None:
+        self._columns = answer.names if isinstance(answer, Columns) else answer.columns
+        if isinstance(answer, Previewed):
+            self.session.update(preview=(self._asked, answer))

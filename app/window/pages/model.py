@@ -1,0 +1,118 @@
+"""Model: what the config and the headers say, before any weight is read."""
+
+from PySide6.QtWidgets import QComboBox
+
+from bitlathe.app.window.pages.page import Page
+from bitlathe.app.window.state.session import Session
+from bitlathe.app.window.widgets.basics import STRETCH, button, card, column, label, panel, row
+from bitlathe.app.window.widgets.notices import Banner, Busy, Placeholder
+from bitlathe.app.window.widgets.picker import ModelPicker
+from bitlathe.app.window.widgets.readouts import Figure, Table
+from bitlathe.app.worker.messages import Inspected
+from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.description import EXPERT, Block
+from bitlathe.core.planning.budget import describe_bytes
+from bitlathe.core.planning.verdicts import possible_tp_sizes
+from bitlathe.core.report.wording import large_count, plural
+
+SPLITS = {"rows": "by outputs", "columns": "by inputs", "none": "copied to each GPU"}
+
+
+class ModelPage(Page):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Model", "Read from its config and file headers alone. The model is never changed.")
+        self.picker = ModelPicker("Model", "Open", session.choose_model)
+        self.download = button("Download now", session.download)
+        self.to_repair = self.link("Open in Repair", "repair", "primary")
+        self.banner = Banner(self.download, self.to_repair)
+        self.figures = {name: Figure(name) for name in ("Family", "Parameters", "Blocks", "Attention heads", "Weights")}
+        self.kinds = QComboBox()
+        self.kinds.setAccessibleName("Kind of block")
+        self.kinds.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToContents)
+        self.kinds.activated.connect(self._show_block)
+        headings = ("Layer", "Inputs", "Outputs", "Count", "Parameters", "TP splits it")
+        self.layers = Table("The layers of one block", headings, numbers=(1, 2, 3, 4))
+        self._facts = panel(
+            column(
+                card(row(*((figure, 1) for figure in self.figures.values()))),
+                (card(row(label("Layers of one block", "heading"), STRETCH, self.kinds), (self.layers, 1)), 1),
+                spacing=12,
+            )
+        )
+        self._nothing = Placeholder("cube", "No model yet", "Give a folder or a Hub id above, or drop a folder here.")
+        self._shown: Inspected | None = None
+        busy = Busy(session.inspection, "Reading the model…")
+        self.lay_out(column(self.picker, busy, self.banner, (self._facts, 1), (self._nothing, 1), spacing=12))
+        self.next = self.link("Next: Target", "target", "primary")
+        self.add_buttons(self.next)
+
+    def refresh(self) -> None:
+        draft = self.session.draft
+        self.picker.show_model(draft.job.model)
+        self._facts.setVisible(draft.architecture is not None)
+        self._nothing.setVisible(draft.architecture is None)
+        self.next.setEnabled(draft.architecture is not None and not draft.quantized)
+        self._explain()
+        if draft.architecture and draft.model and draft.model is not self._shown:
+            self._shown = draft.model
+            self._describe(draft.architecture, draft.model)
+
+    def _explain(self) -> None:
+        draft, busy = self.session.draft, self.session.inspection.busy
+        model = draft.model
+        absent = model is not None and model.folder is None and not model.problem and not draft.model_problem
+        self.download.setVisible(absent)
+        self.to_repair.setVisible(draft.quantized)
+        if draft.quantized:
+            self.banner.say("info", "Already quantized", draft.model_problem)
+        elif draft.model_problem:
+            self.banner.say("error", "This model cannot be used", draft.model_problem)
+        elif model and model.problem:
+            self.banner.say("warning", "It can be planned, but not quantized yet", model.problem)
+        elif draft.model_failure:
+            self.banner.say("error", "The download failed", draft.model_failure)
+        elif absent and not busy:
+            self.banner.say("info", "The weights are not on this machine", "Plan without them: the run downloads them.")
+        else:
+            self.banner.hide()
+
+    def _describe(self, architecture: Architecture, model: Inspected) -> None:
+        figures, blocks, config = self.figures, architecture.blocks, architecture.config
+        experts = next((block.experts for block in blocks if block.experts), None)
+        tp_sizes = ", ".join(str(tp) for tp in possible_tp_sizes(architecture) if tp <= 16)
+        figures["Family"].set(architecture.family.title, f"model_type {architecture.model_type}")
+        figures["Parameters"].set(large_count(architecture.parameters), f"in {architecture.dtype}")
+        mixture = f"{experts.count} experts, {experts.per_token} a token" if experts else "dense"
+        figures["Blocks"].set(str(len(blocks)), mixture)
+        figures["Attention heads"].set(str(config.size("num_attention_heads")), f"allow TP {tp_sizes}")
+        if model.folder:
+            figures["Weights"].set(describe_bytes(model.weight_bytes), f"in {plural(model.weight_files, 'file')}")
+        else:
+            figures["Weights"].set(note="not on this machine")
+        places: dict[int, list[int]] = {}
+        for index, block in enumerate(blocks):
+            places.setdefault(id(block), []).append(index)
+        self.kinds.clear()
+        for indices in sorted(places.values(), key=len, reverse=True):
+            kind = "With experts" if blocks[indices[0]].experts else "Dense"
+            self.kinds.addItem(f"{kind}: {plural(len(indices), 'block')}, from block {indices[0]}", indices[0])
+        self.kinds.setVisible(len(places) > 1)
+        self._show_block()
+
+    def _show_block(self) -> None:
+        if architecture := self.session.draft.architecture:
+            self.layers.set_rows(_rows(architecture.blocks[self.kinds.currentData()]))
+
+
+def _rows(block: Block) -> list[tuple[str, ...]]:
+    return [
+        (
+            linear.name.replace(EXPERT, "*"),
+            str(linear.columns),
+            str(linear.rows),
+            str(linear.count),
+            large_count(linear.parameters),
+            SPLITS[linear.split],
+        )
+        for linear in block.linears
+    ]

@@ -1,0 +1,96 @@
+"""Result: how good the export is, how to serve it, and what it says."""
+
+from PySide6.QtCore import QUrl
+from PySide6.QtGui import QDesktopServices
+from PySide6.QtWidgets import QTabWidget, QWidget
+
+from bitlathe.app.window import dialogs
+from bitlathe.app.window.pages.page import Page
+from bitlathe.app.window.state.session import Session
+from bitlathe.app.window.widgets.basics import button, card, column, panel, paragraph, restock, row, scrolling, tooltip
+from bitlathe.app.window.widgets.notices import FindingList, Placeholder, ticked
+from bitlathe.app.window.widgets.prompt_box import PromptBox
+from bitlathe.app.window.widgets.readouts import CommandLine, Figure, Table
+from bitlathe.core.events import Finished
+from bitlathe.core.project.runs import RunRecord
+from bitlathe.core.report.summary import by_severity
+from bitlathe.core.report.wording import LAYER_HEADINGS, describe_start, duration, headlines, layer_row
+
+WORST = 10
+
+
+class ResultPage(Page):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Result")
+        self._shown: tuple[str, bool] | None = None
+        self.figures = [Figure("") for _ in range(5)]
+        self.serve = CommandLine("Serve it")
+        self.worst = Table("The layers with the largest error", LAYER_HEADINGS, numbers=(1, 2))
+        self.findings = FindingList("No fix and no fallback was needed.")
+        self.checks = scrolling(QWidget())
+        self.prompt = PromptBox()
+        self.tabs = QTabWidget()
+        self.tabs.setAccessibleName("Details of the result")
+        for title, content in (("Checks that ran", self.checks), ("Worst layers", self.worst), ("", self.findings)):
+            self.tabs.addTab(panel(column(content), margins=(0, 9)), title)
+        details = row((card((self.tabs, 1)), 1), (card((self.prompt, 1), title="Compare their answers"), 1), spacing=12)
+        figures = card(row(*((figure, 1) for figure in self.figures)))
+        nothing = Placeholder("flag", "No result yet", "", self.link("Go to Run", "run", "primary"))
+        self.lay_out(column(figures, card(self.serve), (details, 1), spacing=12), nothing)
+        self.report = button(
+            "Save the report…", self._save_report, "primary", "One HTML file, with plots and settings."
+        )
+        self.duplicate = button("Duplicate and change", lambda: session.duplicate(session.shown or ""))
+        self.add_buttons(button("Open the folder", self._open_folder), self.duplicate, self.report)
+        self.watch(session.runner.listed, session.runner.progressed)
+
+    def refresh(self) -> None:
+        record = self.session.shown_record
+        finished = record.finished if record else None
+        self.show_body(finished is not None)
+        self.buttons.setEnabled(finished is not None)
+        self.title.setText(record.name if record and finished else "Result")
+        if record and finished:
+            self._show(record, finished)
+        elif self.placeholder:
+            self.about.setText("The export's size and quality, and the line that serves it.")
+            self.placeholder.body.setText(
+                f"{record.name} has not finished." if record else "It appears when a run ends."
+            )
+
+    def _show(self, record: RunRecord, finished: Finished) -> None:
+        summary = self.session.runner.summary(record.id)
+        self.report.setEnabled(summary.finished is not None)
+        how = f"{describe_start(summary.started)}  ·  " if summary.started else ""
+        self.about.setText(f"{how}took {duration(finished.seconds)}")
+        state = record.id, self.session.runner.is_loading(record.id)
+        if state == self._shown:
+            return
+        self._shown = state
+        for figure, headline in zip(self.figures, headlines(finished), strict=True):
+            figure.name.setText(headline.name)
+            figure.setToolTip(tooltip(headline.meaning))
+            figure.set(headline.value, headline.note)
+        self.serve.set(finished.serve_command)
+        restock(self.checks, *(ticked("good", paragraph(check)) for check in finished.checks))
+        self.worst.set_rows(layer_row(layer) for layer in summary.worst_layers(WORST))
+        findings = by_severity(summary.findings)
+        self.findings.set(findings)
+        self.tabs.setTabText(2, f"Findings and fallbacks ({len(findings):,})")
+        self.prompt.set(record.job)
+
+    def _open_folder(self) -> None:
+        if record := self.session.shown_record:
+            output = record.job.output
+            if not output.is_dir() or not QDesktopServices.openUrl(QUrl.fromLocalFile(output)):
+                dialogs.tell(self, "The folder cannot be shown.", f"The export was written to {output}.")
+
+    def _save_report(self) -> None:
+        from bitlathe.core.report.page import write_report  # brings in the template engine
+
+        record = self.session.shown_record
+        assert record
+        suggestion = record.job.output.parent / f"{record.name}-report.html"
+        if path := dialogs.choose_new_file(self, "Save the report", suggestion, "Web page (*.html)"):
+            with dialogs.refusals_shown(self, "The report was not saved."):
+                write_report(self.session.runner.summary(record.id), path)

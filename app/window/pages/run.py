@@ -1,0 +1,172 @@
+"""Run: the live loss of every layer, and the alerts. A finished run's log is replayed into the same widgets."""
+
+from PySide6.QtWidgets import QBoxLayout, QWidget
+
+from bitlathe.app.window import dialogs
+from bitlathe.app.window.pages.page import Page
+from bitlathe.app.window.state.session import Session
+from bitlathe.app.window.state.status import status
+from bitlathe.app.window.widgets.basics import STRETCH, button, card, column, label, one_line, panel, row, set_tone
+from bitlathe.app.window.widgets.cell_detail import CellDetail
+from bitlathe.app.window.widgets.heat_map import HeatKey, HeatMap
+from bitlathe.app.window.widgets.loss_plot import LossPlot, Series, legend_entry
+from bitlathe.app.window.widgets.notices import Banner, FindingList, Placeholder, progress_bar, set_share
+from bitlathe.app.window.widgets.projections import ProjectionFilter
+from bitlathe.app.window.widgets.readouts import text_view
+from bitlathe.core.events import Failed
+from bitlathe.core.project.runs import RunRecord
+from bitlathe.core.report.curves import nan_blocks
+from bitlathe.core.report.settings import value_label
+from bitlathe.core.report.summary import RunSummary, by_severity, is_nan_alert
+from bitlathe.core.report.wording import describe_start, duration, error_text, finding_title
+
+
+class RunPage(Page):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Run")
+        self._summary = RunSummary()
+        self._drawn: tuple[int, ...] = ()
+        self.doing, self.figures, self.bar = one_line("", "heading"), label("", "muted"), progress_bar("Progress")
+        self.resume = button("Resume", self._resume, "primary")
+        self.ending = Banner(self.resume)
+        self.more = button("", lambda: self.fold.setChecked(True), "link")
+        self.alert = Banner(self.more)
+        progress = column(row((self.doing, 1), self.figures), self.bar, spacing=5)
+        self._views = panel(self._plots())
+        self._records = self._log()
+        body = column(progress, self.ending, self.alert, (self._views, 1), (self._records, 1))
+        nothing = Placeholder(
+            "chart-line",
+            "No run yet",
+            "A run shows here live, layer by layer.",
+            self.link("Go to Review", "review", "primary"),
+        )
+        self.lay_out(body, nothing)
+        self.fold = button("Findings and log", lambda: None, "chip")
+        self.fold.setCheckable(True)
+        self.fold.toggled.connect(self.refresh)
+        self.header.addWidget(self.fold)
+        self.pause = button("Pause", self._pause, tip="Freeze the run. It keeps its memory.")
+        self.stop = button("Stop", session.runner.stop, tip="Finished blocks are kept, and Resume goes on from them.")
+        self.to_result = self.link("See the result", "result", "primary")
+        self.to_active = button("Show the active run", lambda: session.show_run(session.runner.active or "", "run"))
+        self.add_buttons(self.to_active, self.pause, self.stop, self.to_result)
+        self.watch(session.runner.listed, session.runner.progressed)
+
+    def _plots(self) -> QBoxLayout:
+        self.plot, self.heat, self.detail, self.filter = LossPlot(), HeatMap(), CellDetail(), ProjectionFilter()
+        self.heat.chosen.connect(self._show_cell)
+        self.filter.currentIndexChanged.connect(self.refresh)
+        self._least, self._most = label("", "caption"), label("", "caption")
+        legend = legend_entry("accent", "this run"), legend_entry("baseline", "plain rounding")
+        top = row(label("Error of each layer", "heading"), STRETCH, *legend, self.filter, spacing=14)
+        key = row(label("By block and projection", "heading"), STRETCH, self._least, HeatKey(), self._most, spacing=6)
+        plots = card(top, (self.plot, 3), key, (self.heat, 2), spacing=4)
+        return row((plots, 1), card((self.detail, 1), width=270), spacing=12)
+
+    def _log(self) -> QWidget:
+        self.findings = FindingList("None so far.")
+        self.log = text_view("Log", fixed=True, placeholder="Nothing yet.")
+        findings, log = card((self.findings, 1), title="Findings"), card((self.log, 1), title="Log")
+        return panel(row((findings, 1), (log, 1), spacing=12))
+
+    def refresh(self) -> None:
+        record, runner = self.session.shown_record, self.session.runner
+        active = record is not None and record.id == runner.active
+        self.show_body(record is not None)
+        self.fold.setVisible(record is not None)
+        self.pause.setVisible(active)
+        self.stop.setVisible(active)
+        self.to_active.setVisible(not active and runner.active is not None)
+        self.to_result.setVisible(record is not None and record.finished is not None)
+        self.title.setText(record.name if record else "Run")
+        if record is None:
+            self.about.setText("Each layer's loss, against plain rounding.")
+            return
+        self._summary = summary = runner.summary(record.id)
+        paused = active and runner.worker is not None and runner.worker.paused
+        self.pause.setText("Continue" if paused else "Pause")
+        waiting = f"{record.job.model}  ·  {value_label('format', record.job.format)} format"
+        self.about.setText(describe_start(summary.started) if summary.started else waiting)
+        now = status(record, summary, paused)
+        self.doing.setText(now.doing)
+        self.figures.setText(now.figures)
+        set_share(self.bar, now.share)
+        set_tone(self.bar, now.tone)
+        self._show_ending(record)
+        self._show_alert()
+        self._views.setVisible(not self.fold.isChecked())
+        self._records.setVisible(self.fold.isChecked())
+        if self.fold.isChecked():
+            self._show_log(runner.diagnostics.get(record.id, ""))
+        else:
+            self._draw()
+
+    def _show_ending(self, record: RunRecord) -> None:
+        ending, kept = record.ending, " Finished blocks are kept." if self._summary.blocks else ""
+        self.resume.setVisible(record.can_resume)
+        self.resume.setText("Resume" if self._summary.blocks or record.state == "stopped" else "Try again")
+        if record.state == "stopped":
+            self.ending.say("info", "The run was stopped", f"Resume goes on where it left off.{kept}")
+        elif isinstance(ending, Failed):
+            title = "The run was refused before any work" if ending.status == 2 else "The run failed"
+            self.ending.say("error", title, ending.message + (kept if "blocks are kept" not in ending.message else ""))
+        elif record.finished and self._summary.failed:
+            self.ending.say("warning", "The plots are incomplete", self._summary.failed.message)
+        else:
+            self.ending.hide()
+
+    def _show_alert(self) -> None:
+        if not (alerts := self._summary.alerts) or self.fold.isChecked():
+            self.alert.hide()
+            return
+        first = alerts[0]
+        tone = "error" if is_nan_alert(first) else first.severity
+        advice = first.advice if is_nan_alert(first) or first.severity == "error" else ""
+        self.alert.say(tone, finding_title(first), f"{first.message} {advice}".strip())
+        self.more.setText(f"{len(alerts) - 1:,} more ›" if len(alerts) > 1 else "Details ›")
+
+    def _draw(self) -> None:
+        summary = self._summary
+        self.filter.offer(summary.projections)
+        state = (
+            id(summary),
+            len(summary.layers),
+            len(summary.findings),
+            summary.block_count,
+            self.filter.currentIndex(),
+        )
+        if state == self._drawn:
+            return
+        self._drawn = state
+        drawn = self.filter.curves(summary)
+        lines = [Series(drawn.x, drawn.rtn_error, "baseline"), Series(drawn.x, drawn.error, "accent")]
+        self.plot.set(lines, summary.block_count, nan_blocks(summary))
+        self.heat.set(summary)
+        self._least.setText(error_text(self.heat.scale.low) if summary.cells else "low")
+        self._most.setText(error_text(self.heat.scale.high) if summary.cells else "high")
+        self._show_cell()
+
+    def _show_cell(self) -> None:
+        cells, key = self._summary.cells, self.heat.selected
+        worst = max(cells.values(), key=lambda cell: cell.worst.badness, default=None)
+        self.detail.set(cells[key] if key else worst, chosen=key is not None)
+
+    def _show_log(self, diagnostics: str) -> None:
+        summary = self._summary
+        self.findings.set(by_severity([*summary.alerts, *summary.findings]))
+        lines = [describe_start(summary.started)] if summary.started else []
+        lines += [f"block {each.block} took {duration(each.seconds)}" for each in summary.blocks]
+        lines += [summary.failed.message] if summary.failed else []
+        lines += [f"wrote {summary.finished.output}"] if summary.finished else []
+        if (text := "\n".join([*lines, diagnostics]).strip()) != self.log.toPlainText():
+            self.log.setPlainText(text)
+            self.log.verticalScrollBar().setValue(self.log.verticalScrollBar().maximum())
+
+    def _pause(self) -> None:
+        if worker := self.session.runner.worker:
+            self.session.runner.pause(not worker.paused)
+
+    def _resume(self) -> None:
+        with dialogs.refusals_shown(self, "The run cannot start."):
+            self.session.start(self.session.shown)

@@ -1,0 +1,156 @@
+"""Runs: the queue and the history in one list, and comparisons between them."""
+
+from datetime import datetime
+
+from PySide6.QtCore import QEvent, QSignalBlocker, Qt
+from PySide6.QtWidgets import QTreeWidgetItem
+
+from bitlathe.app.window import dialogs, theme
+from bitlathe.app.window.pages.page import Page
+from bitlathe.app.window.state.session import Session
+from bitlathe.app.window.state.status import STATES
+from bitlathe.app.window.widgets.basics import button, card, column, tooltip
+from bitlathe.app.window.widgets.comparison import LETTERS, Comparison
+from bitlathe.app.window.widgets.notices import Banner, Placeholder
+from bitlathe.app.window.widgets.readouts import UNKNOWN, Table
+from bitlathe.core.events import Failed
+from bitlathe.core.planning.budget import describe_bytes
+from bitlathe.core.project.runs import RunRecord
+from bitlathe.core.report.settings import value_label
+from bitlathe.core.report.wording import duration, plural
+
+HEADINGS = ("Compare", "Export", "State", "Format", "Method", "TP", "Size", "KL", "Took", "Added")
+RUN_ID = Qt.ItemDataRole.UserRole
+
+
+class RunsPage(Page):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Runs", "The queue and the history. The queue goes on after a failure.")
+        self._ticked: list[str] | None = None  # None until the user chooses: then the latest two are compared
+        self._listed: list[RunRecord] = []
+        self.table = Table("Runs", HEADINGS, numbers=(5, 6, 7, 8), wide=1)
+        self.table.itemChanged.connect(self._tick)
+        self.table.currentItemChanged.connect(self._enable)
+        self.table.itemActivated.connect(self._open)
+        self.comparison = Comparison()
+        self.unreadable = Banner()
+        about = "Runs that you start or queue are listed here, and are kept when the window closes."
+        nothing = Placeholder("stack", "No runs yet", about, self.link("Choose a model", "model", "primary"))
+        self.lay_out(column(self.unreadable, (card((self.table, 1)), 4), (self.comparison, 6), spacing=12), nothing)
+        self.start_queue = button("Start the queue", self._start_queue, "primary")
+        self.header.addWidget(self.start_queue)
+        self.remove = button("Remove", self._remove, tip="Take it off this list. Its export stays on disk.")
+        self.duplicate = button("Duplicate and change", lambda: self._chosen and session.duplicate(self._chosen.id))
+        self.resume, self.open = button("Resume", self._resume), button("Open", self._open, "primary")
+        self.add_buttons(self.remove, self.duplicate, self.resume, self.open)
+        self.watch(session.runner.listed, session.runner.progressed)
+
+    @property
+    def compared(self) -> list[RunRecord]:
+        records = self.session.runner.records
+        if self._ticked is None:
+            own = [records[run] for run in self.session.project_runs if run in records] or records.values()
+            return [record for record in own if record.started][-2:]
+        return [records[run] for run in self._ticked if run in records]
+
+    @property
+    def _chosen(self) -> RunRecord | None:
+        item = self.table.currentItem()
+        return self.session.runner.records.get(item.data(0, RUN_ID)) if item else None
+
+    def refresh(self) -> None:
+        runner = self.session.runner
+        records = sorted(runner.records.values(), key=lambda record: -record.created)
+        self.show_body(bool(records or runner.store.unreadable))
+        self.start_queue.setVisible(bool(runner.queued) and runner.active is None)
+        if unreadable := runner.store.unreadable:
+            why = f"Damaged, or from a newer bitlathe, and left untouched: {unreadable[0]}"
+            self.unreadable.say("warning", f"{plural(len(unreadable), 'run')} cannot be listed", why)
+        if records != self._listed:
+            self._list(records)
+        self._mark()
+        self.comparison.set([(record, runner.summary(record.id)) for record in self.compared])
+        self._enable()
+
+    def changeEvent(self, event: QEvent) -> None:
+        if event.type() == QEvent.Type.StyleChange and self._listed:
+            self._mark()
+
+    def _list(self, records: list[RunRecord]) -> None:
+        chosen = self._chosen.id if self._chosen else self.session.shown
+        self._listed = records
+        with QSignalBlocker(self.table):
+            for record, item in zip(records, self.table.set_rows(map(_cells, records)), strict=True):
+                item.setData(0, RUN_ID, record.id)
+                item.setToolTip(1, tooltip(f"{record.job.output}\nfrom {record.job.model}"))
+                item.setToolTip(2, tooltip(record.ending.message if isinstance(record.ending, Failed) else ""))
+                if record.id == chosen or record is records[0]:
+                    self.table.setCurrentItem(item)
+
+    def _mark(self) -> None:
+        """Ticks, letters and icons."""
+        compared = [record.id for record in self.compared]
+        with QSignalBlocker(self.table):
+            for index, record in enumerate(self._listed):
+                item, place = (
+                    self.table.topLevelItem(index),
+                    compared.index(record.id) if record.id in compared else None,
+                )
+                assert item
+                item.setCheckState(0, Qt.CheckState.Unchecked if place is None else Qt.CheckState.Checked)
+                item.setText(0, "" if place is None else LETTERS[place])
+                item.setData(
+                    0,
+                    Qt.ItemDataRole.DecorationRole,
+                    None if place is None else theme.icon("circle-fill", f"series_{place}"),
+                )
+                item.setIcon(2, theme.icon(*STATES[record.state][1:]))
+
+    def _tick(self, item: QTreeWidgetItem) -> None:
+        run = item.data(0, RUN_ID)
+        others = [record.id for record in self.compared if record.id != run]
+        self._ticked = [*others, run][-len(LETTERS) :] if item.checkState(0) == Qt.CheckState.Checked else others
+        self.refresh()
+
+    def _enable(self) -> None:
+        record = self._chosen
+        self.buttons.setEnabled(record is not None)
+        self.resume.setEnabled(record is not None and record.can_resume)
+        self.remove.setEnabled(record is not None and record.state != "running")
+
+    def _open(self) -> None:
+        if record := self._chosen:
+            self.session.show_run(record.id, "result" if record.finished else "run")
+
+    def _resume(self) -> None:
+        with dialogs.refusals_shown(self, "The run cannot start."):
+            if record := self._chosen:
+                self.session.start(record.id)
+
+    def _start_queue(self) -> None:
+        with dialogs.refusals_shown(self, "The queue cannot start."):
+            self.session.runner.start_queue()
+
+    def _remove(self) -> None:
+        record = self._chosen
+        stays = "Its plots go with it. Its export, or its unfinished work, stays on disk."
+        if record and (
+            not record.started or dialogs.ask(self, f"Remove {record.name}?", stays, "Remove", "Cancel") == "Remove"
+        ):
+            self.session.runner.remove(record.id)
+
+
+def _cells(record: RunRecord) -> tuple[str, ...]:
+    job, finished = record.job, record.finished
+    return (
+        "",
+        record.name,
+        STATES[record.state][0],
+        value_label("format", job.format),
+        value_label("method", job.chosen_method),
+        str(job.tp),
+        describe_bytes(finished.size_bytes) if finished else UNKNOWN,
+        f"{finished.scores.kl:.4f}" if finished and finished.scores else UNKNOWN,
+        duration(finished.seconds) if finished else UNKNOWN,
+        f"{datetime.fromtimestamp(record.created):%d %b, %H:%M}",
+    )

@@ -1,0 +1,83 @@
+"""The list of steps on the left. Any can be revisited."""
+
+from collections.abc import Callable
+from functools import partial
+
+from PySide6.QtCore import QRect, QSize, Qt
+from PySide6.QtGui import QPainter, QPaintEvent
+from PySide6.QtWidgets import QAbstractButton, QFrame, QLabel
+
+from bitlathe import __version__
+from bitlathe.app.window import theme
+from bitlathe.app.window.widgets.basics import STRETCH, column, label, row
+
+GROUPS = {
+    "": {"start": "house"},
+    "Set up": {"model": "cube", "target": "grid-four", "calibration": "article", "review": "list-checks"},
+    "Quantize": {"run": "chart-line", "result": "flag"},
+    "Workshop": {"runs": "stack", "repair": "wrench"},
+}
+STEPS = tuple(step for steps in GROUPS.values() for step in steps)
+
+
+class Step(QAbstractButton):
+    def __init__(self, name: str, icon: str) -> None:
+        super().__init__()
+        self._icon, self._mark = icon, ("", "")
+        self.setText(name.capitalize())
+        self.setCheckable(True)
+        self.setAutoExclusive(True)
+        self.setAttribute(Qt.WidgetAttribute.WA_Hover)
+        self.setCursor(Qt.CursorShape.PointingHandCursor)
+
+    def set_mark(self, meaning: str = "", icon: str = "", role: str = "") -> None:
+        self._mark = icon, role
+        self.setToolTip(meaning)
+        self.setAccessibleDescription(meaning)
+        self.update()
+
+    def sizeHint(self) -> QSize:
+        return QSize(self.fontMetrics().horizontalAdvance("Calibration") + 84, self.fontMetrics().height() + 20)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        chosen, middle = self.isChecked(), self.height() // 2
+        with QPainter(self) as painter:
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            painter.setPen(theme.colour("accent") if self.hasFocus() else Qt.PenStyle.NoPen)
+            painter.setBrush(theme.colour("accent_soft" if chosen else "sunken" if self.underMouse() else "rail"))
+            painter.drawRoundedRect(self.rect().adjusted(1, 1, -1, -1), 7, 7)
+            theme.icon(self._icon, "accent" if chosen else "muted").paint(painter, QRect(10, middle - 9, 18, 18))
+            painter.setPen(theme.colour("accent" if chosen else "text"))
+            painter.setFont(theme.font(bold=chosen))
+            painter.drawText(self.rect().adjusted(38, 0, 0, 0), Qt.AlignmentFlag.AlignVCenter, self.text())
+            if self._mark[0]:
+                theme.icon(*self._mark).paint(painter, QRect(self.width() - 24, middle - 7, 15, 15))
+
+
+class Rail(QFrame):
+    def __init__(self, go: Callable[[str], None]) -> None:
+        super().__init__()
+        self.setObjectName("rail")
+        self.steps: dict[str, Step] = {}
+        logo = QLabel()
+        logo.setPixmap(theme.logo().pixmap(26, 26))
+        brand = row(logo, label("bitlathe", "figure"), STRETCH, spacing=8)
+        brand.setContentsMargins(7, 0, 0, 14)
+        layout = column(brand, spacing=1)
+        for group, steps in GROUPS.items():
+            if group:
+                layout.addWidget(_caption(group))
+            for name, icon in steps.items():
+                self.steps[name] = Step(name, icon)
+                self.steps[name].clicked.connect(partial(go, name))
+                layout.addWidget(self.steps[name])
+        layout.addStretch()
+        layout.addWidget(_caption(f"Version {__version__}"))
+        layout.setContentsMargins(10, 18, 10, 12)
+        self.setLayout(layout)
+
+
+def _caption(text: str) -> QLabel:
+    made = label(text, "caption")
+    made.setContentsMargins(10, 14, 0, 4)
+    return made

@@ -1,0 +1,153 @@
+"""The job being set up, and everything that follows from it without reading a weight. No Qt."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from bitlathe.app.window.state.machine import Gpu, free_disk, free_memory
+from bitlathe.app.worker.messages import Inspected, Preview, Previewed
+from bitlathe.core.errors import Refused
+from bitlathe.core.events import Finding
+from bitlathe.core.formats.layout import is_quantized
+from bitlathe.core.models.architecture import Architecture, describe
+from bitlathe.core.planning.budget import RunBudget, describe_bytes, run_budget
+from bitlathe.core.planning.grid import PlanGrid, plan_grid
+from bitlathe.core.planning.plan import Plan
+from bitlathe.core.planning.planner import make_plan
+from bitlathe.core.project.output import check_output
+from bitlathe.core.project.settings import Job, Sampling, Target
+from bitlathe.core.report.summary import by_severity
+
+BLANK = Job.model_construct(model="", output=Path())
+ALREADY_QUANTIZED = "This model is already quantized. Repair can tell where it loads, and make it load elsewhere."
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A change makes a new draft, so that each answer is worked out once, when it is first wanted."""
+
+    job: Job = BLANK
+    model: Inspected | None = None
+    model_failure: str = ""
+    preview: tuple[Preview, Previewed] | None = None
+    gpus: tuple[Gpu, ...] = ()
+
+    @cached_property
+    def target(self) -> Target:
+        return Target(**self.job.model_dump(include=set(Target.model_fields)))
+
+    @property
+    def preview_request(self) -> Preview:
+        return Preview(
+            model=self.job.model, sampling=Sampling(**self.job.model_dump(include=set(Sampling.model_fields)))
+        )
+
+    @property
+    def samples(self) -> Previewed | None:
+        """The preview, while it still holds."""
+        holds = self.preview and self.job.needs_calibration and self.preview[0] == self.preview_request
+        return self.preview[1] if self.preview and holds else None
+
+    @property
+    def quantized(self) -> bool:
+        return self.model is not None and is_quantized(self.model.document)
+
+    @cached_property
+    def _described(self) -> Architecture | str:
+        if self.model is None:
+            return self.model_failure
+        try:
+            architecture = describe(self.model.document)
+            architecture.parameters  # noqa: B018  reads every size, so that a bad one is refused here
+        except Refused as error:
+            return str(error)
+        return architecture
+
+    @property
+    def architecture(self) -> Architecture | None:
+        return self._described if isinstance(self._described, Architecture) else None
+
+    @property
+    def model_problem(self) -> str:
+        """Why the model cannot even be planned."""
+        return self._described if isinstance(self._described, str) else ALREADY_QUANTIZED if self.quantized else ""
+
+    @cached_property
+    def _planned(self) -> Plan | str:
+        if self.architecture is None or self.quantized:
+            return ""
+        try:
+            return make_plan(self.architecture, self.target)
+        except Refused as error:
+            return str(error)
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._planned if isinstance(self._planned, Plan) else None
+
+    @property
+    def target_problem(self) -> str:
+        """Why the target's settings make no sense together."""
+        return self._planned if isinstance(self._planned, str) else ""
+
+    @cached_property
+    def grid(self) -> PlanGrid | None:
+        return plan_grid(self.plan.source, self.target) if self.plan else None
+
+    @cached_property
+    def budget(self) -> RunBudget | None:
+        return run_budget(self.plan, self.job if self.job.needs_calibration else None) if self.plan else None
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """The one that the run would use."""
+        number = self.job.device.partition(":")[2]
+        index = int(number) if number.isdecimal() else 0
+        return self.gpus[index] if self.job.device != "cpu" and index < len(self.gpus) else None
+
+    @cached_property
+    def free_memory(self) -> int:
+        return self.gpu.free_bytes if self.gpu else free_memory()
+
+    @cached_property
+    def free_disk(self) -> int:
+        return free_disk(self.job.output)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return by_severity(self._findings())
+
+    @property
+    def can_run(self) -> bool:
+        return self.plan is not None and all(finding.severity != "error" for finding in self.findings)
+
+    def _findings(self) -> Iterator[Finding]:
+        if problem := self.model_problem or (self.model and self.model.problem):
+            yield Finding(code="model", severity="error", message=problem, setting="model")
+        if self.target_problem:
+            yield Finding(code="target", severity="error", message=self.target_problem, setting="format")
+        if self.model and self.plan and self.budget:
+            yield from self.plan.findings
+            yield from self.samples.findings if self.samples else ()
+            yield from self._estimates(self.budget)
+            try:
+                check_output(self.job.output, self.model.folder, self.job.overwrite)
+            except Refused as error:
+                yield Finding(code="output", severity="error", message=str(error), setting="output")
+
+    def _estimates(self, budget: RunBudget) -> Iterator[Finding]:
+        """Estimates warn; only certainties block."""
+        for what, needed, free, advice, setting in (
+            (
+                "memory",
+                budget.memory_bytes,
+                self.free_memory,
+                "Close other programs, or use a larger machine.",
+                "device",
+            ),
+            ("disk", budget.disk_bytes, self.free_disk, "Make room, or choose an output on another disk.", "output"),
+        ):
+            if needed > free:
+                message = f"The run needs about {describe_bytes(needed)} of {what}, and {describe_bytes(free)} is free."
+                yield Finding(code=f"low-{what}", severity="warning", message=message, advice=advice, setting=setting)

@@ -1,0 +1,40 @@
+"""Names for models and their exports."""
+
+import os
+import re
+from collections.abc import Collection
+from itertools import count
+from pathlib import Path
+
+from bitlathe.core.project.locations import is_local
+from bitlathe.core.project.output import work_folder
+from bitlathe.core.project.settings import Job
+
+
+def located(typed: str) -> str:
+    """A path as it is typed or pasted, made absolute; anything else, such as a Hub id, as it is."""
+    name = typed.strip().strip("\"'")
+    return str(absolute(Path(name))) if is_local(name) else name
+
+
+def absolute(path: Path) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111  pathlib raises for an unknown user
+
+
+def model_name(model: str) -> str:
+    parts = [part for part in re.split(r"[\\/]", model) if part and not part.endswith(".json")] or ["model"]
+    in_hub_cache = len(parts) > 2 and parts[-2] == "snapshots"
+    return parts[-3].rpartition("--")[2] if in_hub_cache else parts[-1]
+
+
+def export_name(job: Job) -> str:
+    method = f"-by-{job.method}" if job.chosen_method != job.model_copy(update={"method": None}).chosen_method else ""
+    return f"{model_name(job.model)}-{job.format}{method}"
+
+
+def unused_folder(parent: Path, name: str, taken: Collection[Path] = ()) -> Path:
+    name = re.sub(r"[^\w.+-]+", "-", name)[-120:]
+    folders = (parent / (name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(
+        each for each in folders if each not in taken and not any(map(is_local, map(str, (each, work_folder(each)))))
+    )

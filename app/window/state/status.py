@@ -1,0 +1,45 @@
+"""A run's state in a word, a sentence and a share. No Qt."""
+
+from typing import NamedTuple
+
+from bitlathe.core.planning.budget import describe_bytes
+from bitlathe.core.project.runs import RunRecord
+from bitlathe.core.report.summary import RunSummary
+from bitlathe.core.report.wording import describe_phase, duration
+
+STATES = {
+    "queued": ("Queued", "clock", "muted"),
+    "running": ("Running", "play-circle-fill", "accent"),
+    "finished": ("Finished", "check-circle-fill", "good"),
+    "stopped": ("Stopped", "pause-circle-fill", "warning"),
+    "failed": ("Failed", "x-circle-fill", "error"),
+}
+
+
+class Status(NamedTuple):
+    doing: str
+    figures: str
+    share: float | None  # None: not known
+    tone: str = ""
+
+
+def status(record: RunRecord, summary: RunSummary, paused: bool) -> Status:
+    done, total = len(summary.blocks), summary.block_count
+    share = done / total if total else 0.0
+    memory = f"Peak memory {describe_bytes(summary.blocks[-1].memory_bytes)}" if done else ""
+    after = f" after {done} of {total} blocks" if total else ""
+    if record.finished:
+        return Status(f"Finished in {duration(record.finished.seconds)}", memory, 1.0, "good")
+    if record.state != "running":
+        word, _, tone = STATES[record.state]
+        return Status(word + after, memory, share, tone)
+    if paused:
+        return Status("Paused" + after, f"{memory} (still held)" if memory else "", share, "warning")
+    phase = summary.phase
+    if total and done < total:
+        eta = summary.blocks[-1].eta_seconds if done else None
+        left = "Time left: warming up" if eta is None else f"About {duration(eta)} left"
+        return Status(f"Quantizing block {done + 1} of {total}", "  ·  ".join(filter(None, (left, memory))), share)
+    if phase is None:
+        return Status("Starting…", "", None)
+    return Status(describe_phase(phase), memory, phase.done / phase.total if phase.total else None)

@@ -1,0 +1,76 @@
+"""Light and dark: one style sheet, filled with a palette. Painted widgets ask for colours by role as they paint."""
+
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+import qtawesome
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QPalette
+from PySide6.QtWidgets import QApplication
+
+from bitlathe.app.window.state.preferences import ThemeChoice
+from bitlathe.core.report.palette import Palette, palette
+
+RESOURCES = Path(str(files("bitlathe.resources")))
+TONE_ICONS = {"good": "check-circle-fill", "info": "info-fill", "warning": "warning-fill", "error": "x-circle-fill"}
+FONT_SCALES = {"hero": 2.1, "title": 1.55, "figure": 1.4, "small": 0.9}
+_ROLES = {
+    "Window": "window",
+    "WindowText": "text",
+    "Base": "field",
+    "AlternateBase": "sunken",
+    "Text": "text",
+    "Button": "card",
+    "ButtonText": "text",
+    "Highlight": "accent",
+    "HighlightedText": "on_accent",
+    "PlaceholderText": "muted",
+    "Link": "accent",
+}
+
+
+def apply(choice: ThemeChoice) -> None:
+    app = QApplication.instance()
+    assert isinstance(app, QApplication)
+    system = "dark" if app.styleHints().colorScheme() == Qt.ColorScheme.Dark else "light"
+    name = system if choice == "system" else choice
+    if name == app.property("theme"):
+        return
+    if not app.property("theme"):
+        app.setStyle("Fusion")
+    app.setProperty("theme", name)
+    qt_palette = QPalette(colour("card"), colour("window"))
+    for qt_role, role in _ROLES.items():
+        qt_palette.setColor(getattr(QPalette.ColorRole, qt_role), colour(role))
+    app.setPalette(qt_palette)
+    sizes = {role: f"{app.font().pointSizeF() * scale:.1f}pt" for role, scale in FONT_SCALES.items()}
+    sheet = Template((RESOURCES / "themes/window.qss").read_text("utf-8"))
+    app.setStyleSheet(sheet.substitute(colours(), name=name, icons=(RESOURCES / "icons").as_posix(), **sizes))
+
+
+def colours() -> Palette:
+    app = QApplication.instance()
+    return palette((app and app.property("theme")) or "light")
+
+
+def colour(role: str) -> QColor:
+    return QColor(colours()[role])
+
+
+def icon(name: str, role: str) -> QIcon:
+    """A Phosphor icon."""
+    drawn: QIcon = qtawesome.icon(f"ph.{name}", color=colour(role))
+    return drawn
+
+
+def logo() -> QIcon:
+    return QIcon(str(RESOURCES / "icons/bitlathe.svg"))
+
+
+def font(scale: float = 1.0, *, bold: bool = False, fixed: bool = False) -> QFont:
+    """The system's font, relative to the system's size."""
+    made = QFontDatabase.systemFont(QFontDatabase.SystemFont.FixedFont) if fixed else QApplication.font()
+    made.setPointSizeF(QApplication.font().pointSizeF() * scale)
+    made.setWeight(QFont.Weight.DemiBold if bold else QFont.Weight.Normal)
+    return made

@@ -1,0 +1,61 @@
+"""What happened to one cell of the heat map."""
+
+from PySide6.QtWidgets import QWidget
+
+from bitlathe.app.window.widgets.basics import STRETCH, column, label, panel, paragraph, row
+from bitlathe.app.window.widgets.charts import Bars, SearchCurve
+from bitlathe.app.window.widgets.readouts import Figure
+from bitlathe.core.report.summary import Cell, Layer
+from bitlathe.core.report.wording import error_text, plural
+
+
+class CellDetail(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: tuple[Layer, int] | None = None
+        self.heading, self.name, self.facts = label("", "heading"), paragraph("", "muted"), paragraph()
+        self.error, self.plain = Figure("Relative error"), Figure("Plain rounding")
+        self.search = SearchCurve()
+        self.tokens = Bars("Tokens routed to each expert", "expert")
+        self._figures = panel(row((self.error, 1), (self.plain, 1)))
+        self._search = panel(
+            column(label("AWQ search: error against no scaling", "caption"), (self.search, 1), spacing=2)
+        )
+        self._tokens = panel(column(label("Tokens routed to each expert", "caption"), (self.tokens, 1), spacing=2))
+        for chart in (self._search, self._tokens):
+            chart.setMaximumHeight(240)
+        for figure in (self.error, self.plain):
+            figure.note.hide()
+        heading = column(self.heading, self.name, spacing=2)
+        self.setLayout(
+            column(heading, self._figures, self.facts, (self._search, 99), (self._tokens, 99), STRETCH, spacing=8)
+        )
+
+    def set(self, cell: Cell | None, chosen: bool) -> None:
+        self.heading.setText("Chosen cell" if chosen else "Worst layer" if cell else "Details")
+        self._figures.setVisible(cell is not None)
+        self._search.setVisible(cell is not None and bool(cell.worst.search))
+        routed = [each for each in cell.layers if each.expert is not None and each.tokens is not None] if cell else []
+        self._tokens.setVisible(bool(routed))
+        if cell is None:
+            self._shown = None
+            self.name.setText("Once layers are done, click a cell of the heat map to see how it was solved.")
+            self.facts.clear()
+        elif self._shown != (cell.worst, len(cell.layers)):
+            self._shown = (layer := cell.worst), len(cell.layers)
+            self.name.setText(layer.module.replace(".", ".\u200b"))  # lets it wrap
+            self.error.set(error_text(layer.error))
+            self.plain.set(error_text(layer.rtn_error))
+            self.facts.setText(" ".join(_facts(layer, len(cell.layers))))
+            self.search.set(layer.search)
+            self.tokens.set([each.expert or 0 for each in routed], [each.tokens or 0 for each in routed])
+
+
+def _facts(layer: Layer, layers: int) -> list[str]:
+    facts = [f"The worst of {layers} experts."] if layers > 1 else []
+    facts.append("Measured on its weights." if layer.tokens is None else f"It saw {plural(layer.tokens, 'token')}.")
+    if layer.damping is not None:
+        facts.append(f"GPTQ damping {layer.damping:.3g}.")
+    if layer.bits is not None:
+        facts.append(f"{layer.bits:.3g} bits a weight.")
+    return facts

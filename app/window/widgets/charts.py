@@ -1,0 +1,121 @@
+"""pyqtgraph plots in the theme's colours. Subclasses keep their data and draw it again when the theme changes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyqtgraph as pg
+from PySide6.QtCore import QEvent, Qt
+from PySide6.QtWidgets import QWidget
+
+from bitlathe.app.window import theme
+from bitlathe.app.window.widgets.basics import column, fill
+
+
+class Chart(QWidget):
+    def __init__(self, name: str, x_title: str = "", y_title: str = "") -> None:
+        super().__init__()
+        self._titles = {"bottom": x_title, "left": y_title}
+        self.view = pg.PlotWidget(background=None, enableMenu=False)
+        self.view.setObjectName("clear")
+        self.view.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        self.plot = self.view.getPlotItem()
+        self.plot.hideButtons()
+        self.plot.setMouseEnabled(False, False)
+        self.setAccessibleName(name)
+        self.setMinimumHeight(90)
+        fill(self.view)
+        self.setLayout(column(self.view))
+        self._colour_axes()
+
+    def draw(self) -> None:
+        raise NotImplementedError
+
+    def changeEvent(self, event: QEvent) -> None:
+        if event.type() == QEvent.Type.StyleChange:
+            self._colour_axes()
+            self.draw()
+
+    def _colour_axes(self) -> None:
+        small = theme.font(0.85)
+        for side, title in self._titles.items():
+            axis = self.plot.getAxis(side)
+            axis.setPen(theme.colour("outline"))
+            axis.setTextPen(theme.colour("muted"))
+            axis.setStyle(tickFont=small, maxTickLevel=0, tickLength=0, tickTextOffset=5, hideOverlappingLabels=False)
+            axis.enableAutoSIPrefix(False)
+            if title:
+                axis.setLabel(title, **{"color": theme.colours()["muted"], "font-size": f"{small.pointSizeF()}pt"})
+        self.plot.showGrid(y=True, alpha=0.35)
+
+    def line(self, x: Any, y: Any, role: str, *, dot: int = 0, width: float = 1.0) -> None:
+        colour = theme.colour(role)
+        self.plot.addItem(pg.PlotCurveItem(x, y, pen=pg.mkPen(colour, width=width), antialias=len(x) < 800))
+        if dot:
+            self.dots(x, y, role, dot)
+
+    def dots(self, x: Any, y: Any, role: str, size: int, symbol: str = "o") -> None:
+        self.plot.addItem(pg.ScatterPlotItem(x, y, size=size, symbol=symbol, pen=None, brush=theme.colour(role)))
+
+
+class Bars(Chart):
+    def __init__(self, name: str, x_title: str = "", y_title: str = "") -> None:
+        super().__init__(name, x_title, y_title)
+        self.places: Sequence[float] = ()
+        self.heights: Sequence[float] = ()
+        self._width = 1.0
+
+    def set(self, x: Sequence[float], heights: Sequence[float], width: float = 1.0) -> None:
+        self.places, self.heights, self._width = x, heights, width
+        self.draw()
+
+    def draw(self) -> None:
+        self.plot.clear()
+        if self.heights:
+            brush = theme.colour("accent")
+            self.plot.addItem(
+                pg.BarGraphItem(x=self.places, height=self.heights, width=self._width * 0.8, brush=brush, pen=brush)
+            )
+            self.plot.setYRange(0, max(*self.heights, 1) * 1.15, padding=0)
+
+
+class SearchCurve(Chart):
+    """AWQ's error at each exponent that it tried, with the best one marked."""
+
+    def __init__(self) -> None:
+        super().__init__("AWQ search curve", "scaling exponent")
+        self.points: Sequence[tuple[float, float]] = ()
+
+    def set(self, points: Sequence[tuple[float, float]]) -> None:
+        self.points = sorted(point for point in points if np.isfinite(point[1]))
+        self.draw()
+
+    def draw(self) -> None:
+        self.plot.clear()
+        if self.points:
+            x, y = np.array(self.points).T
+            self.line(x, y, "accent", dot=5, width=1.5)
+            self.dots(x[[y.argmin()]], y[[y.argmin()]], "series_1", 12, "d")
+
+
+class SizeAgainstKl(Chart):
+    def __init__(self) -> None:
+        super().__init__("Size against KL", "size", "KL (lower is better)")
+        self.points: Sequence[tuple[float, float, str, str]] = ()  # size, KL, colour role, name
+
+    def set(self, points: Sequence[tuple[int, float, str, str]]) -> None:
+        gigabytes = any(size >= 1e9 for size, *_ in points)
+        self._titles["bottom"] = f"size in {'GB' if gigabytes else 'MB'}"
+        self.points = [(size / (1e9 if gigabytes else 1e6), kl, role, name) for size, kl, role, name in points]
+        self._colour_axes()
+        self.draw()
+
+    def draw(self) -> None:
+        self.plot.clear()
+        for size, kl, role, name in self.points:
+            self.dots([size], [kl], role, 11)
+            tag = pg.TextItem(name, color=theme.colour(role), anchor=(-0.3, 0.5))
+            tag.setPos(size, kl)
+            self.plot.addItem(tag)
+        sizes, kls = [point[0] for point in self.points] or [1.0], [point[1] for point in self.points] or [1.0]
+        self.plot.setRange(xRange=(min(sizes) * 0.85, max(sizes) * 1.15), yRange=(0, max(kls) * 1.2 or 1), padding=0)

@@ -1,0 +1,147 @@
+"""Editors for settings, made from their types in Job, so that a new choice appears here by itself."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from PySide6.QtCore import QSignalBlocker, Qt, Signal
+from PySide6.QtWidgets import QCheckBox, QComboBox, QFormLayout, QLineEdit, QSizePolicy, QSpinBox, QWidget
+
+from bitlathe.app.window.widgets.basics import label, no_mnemonic, tooltip
+from bitlathe.core.planning.gpus import GPU_NAMES
+from bitlathe.core.project.settings import Job, Settings
+from bitlathe.core.report.settings import setting_label, setting_tip, value_label
+
+LARGEST = 2**31 - 1  # that a spin box holds
+SUGGESTIONS: dict[str, Sequence[Any]] = {"gpu": GPU_NAMES, "bits": (None,), "column": (None,), "device": ("auto",)}
+
+
+@dataclass(frozen=True)
+class Editor:
+    widget: QWidget
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+    edited: Any  # a signal
+
+
+class Form(QWidget):
+    edited = Signal(str, object)
+
+    def __init__(self, *names: str) -> None:
+        super().__init__()
+        self.editors = {name: _editor(name) for name in names}
+        self._rows = QFormLayout(self)
+        self._rows.setContentsMargins(0, 0, 0, 0)
+        self._rows.setHorizontalSpacing(12)
+        self._rows.setVerticalSpacing(7)
+        self._rows.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
+        self._rows.setLabelAlignment(Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter)
+        for name, editor in self.editors.items():
+            self._add(name, editor)
+
+    def _add(self, name: str, editor: Editor) -> None:
+        widget, caption = editor.widget, label(setting_label(name), "muted")
+        widget.setAccessibleName(setting_label(name))
+        widget.setAccessibleDescription(setting_tip(name))
+        widget.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
+        for part in (widget, caption):
+            part.setToolTip(tooltip(setting_tip(name)))
+        if isinstance(widget, QCheckBox):
+            self._rows.addRow(widget)
+        else:
+            caption.setMinimumHeight(28)
+            self._rows.addRow(caption, widget)
+        editor.edited.connect(lambda *_: self.edited.emit(name, editor.read()))
+
+    def show_values(self, settings: Settings) -> None:
+        """An editor that already agrees is left alone, as the user may be typing in it."""
+        for name, editor in self.editors.items():
+            if editor.read() != (value := getattr(settings, name)):
+                with QSignalBlocker(editor.widget):
+                    editor.write(value)
+
+    def set_choices(self, name: str, values: Sequence[Any], automatic: str = "") -> None:
+        """Call before `show_values`. `automatic` says what leaving it to bitlathe comes to."""
+        box = self.editors[name].widget
+        assert isinstance(box, QComboBox)
+        _fill(box, name, values)
+        if automatic:
+            box.setItemText(0, f"Auto: {automatic}")
+
+    def set_automatic(self, name: str, automatic: str) -> None:
+        self.set_choices(name, _choices(Job.model_fields[name].annotation), automatic)
+
+    def set_shown(self, name: str, shown: bool) -> None:
+        self._rows.setRowVisible(self.editors[name].widget, shown)
+
+
+def _editor(name: str) -> Editor:
+    field = Job.model_fields[name]
+    kind: Any = field.annotation
+    if choices := SUGGESTIONS.get(name) or _choices(kind):
+        return _choice_editor(name, choices)
+    if kind is bool:
+        tick = QCheckBox(no_mnemonic(setting_label(name)))
+        return Editor(tick, tick.isChecked, tick.setChecked, tick.toggled)
+    if int in (kind, *get_args(kind)):
+        limits = {side: getattr(each, side) for each in field.metadata for side in ("ge", "le") if hasattr(each, side)}
+        return _number_editor(limits.get("ge", 0), limits.get("le", LARGEST), optional=kind is not int)
+    line = QLineEdit()
+    if kind is Path:
+        return Editor(
+            line, lambda: Path(line.text().strip()), lambda path: line.setText(str(path)), line.editingFinished
+        )
+    line.setPlaceholderText("Nothing")
+    return Editor(
+        line,
+        lambda: tuple(filter(None, map(str.strip, line.text().split(",")))),
+        lambda words: line.setText(", ".join(words)),
+        line.editingFinished,
+    )
+
+
+def _choices(kind: Any) -> tuple[Any, ...]:
+    if get_origin(kind) is Literal:
+        return get_args(kind)
+    inner = [value for part in get_args(kind) if get_origin(part) is Literal for value in get_args(part)]
+    return (None, *inner) if inner else ()
+
+
+def _choice_editor(name: str, choices: Sequence[Any]) -> Editor:
+    box = QComboBox()
+    box.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+    box.setMaxVisibleItems(16)
+    _fill(box, name, choices)
+
+    def write(value: Any) -> None:
+        if value not in _values(box):  # a project file may hold one that is not on offer
+            box.addItem(value_label(name, value), value)
+        box.setCurrentIndex(_values(box).index(value))
+
+    return Editor(box, box.currentData, write, box.currentIndexChanged)
+
+
+def _values(box: QComboBox) -> list[Any]:
+    return [box.itemData(index) for index in range(box.count())]
+
+
+def _fill(box: QComboBox, name: str, values: Sequence[Any]) -> None:
+    if _values(box) != list(values):
+        with QSignalBlocker(box):
+            box.clear()
+            for value in values:
+                box.addItem(value_label(name, value), value)
+
+
+def _number_editor(least: int, most: int, optional: bool) -> Editor:
+    spin = QSpinBox()
+    spin.setRange(least - optional, most)
+    if optional:
+        spin.setSpecialValueText(value_label("", None))
+    return Editor(
+        spin,
+        lambda: spin.value() if spin.value() >= least else None,
+        lambda value: spin.setValue(least - 1 if value is None else min(value, most)),
+        spin.valueChanged,
+    )

@@ -1,0 +1,142 @@
+"""The grid of group size against TP size. Each cell is a button, with its verdict in a word and an icon."""
+
+from PySide6.QtCore import QRect, QRectF, QSize, Qt, Signal
+from PySide6.QtGui import QKeyEvent, QPainter, QPaintEvent, QPen
+from PySide6.QtWidgets import QAbstractButton, QGridLayout, QSizePolicy, QWidget
+
+from bitlathe.app.window import theme
+from bitlathe.app.window.widgets.basics import column, label, panel, tooltip
+from bitlathe.app.window.widgets.heat_map import ARROWS
+from bitlathe.core.planning.budget import describe_bytes
+from bitlathe.core.planning.grid import Cell, PlanGrid
+
+Key = tuple[int | None, int]
+# The tone, the icon, the word in a cell, and the verdict in full.
+LOOKS = {
+    "loads": ("good", "check-circle-fill", "Loads", "loads on the fast kernels"),
+    "slow": ("warning", "hourglass-medium-fill", "Slower", "loads, on a slower kernel"),
+    "fixed": ("info", "wrench-fill", "With a fix", "loads with a fix"),
+    "fails": ("error", "x-circle-fill", "Cannot load", "cannot load"),
+}
+
+
+def describe_cell(cell: Cell) -> str:
+    place = f"Group {cell.group_size} at TP {cell.tp}" if cell.group_size else f"At TP {cell.tp} it"
+    return f"{place} {LOOKS[cell.status][3]}"
+
+
+def _note(cell: Cell) -> str:
+    if cell.status == "fails":
+        return "no such split" if cell.troubles and cell.troubles[0].code == "tp" else "see why"
+    if fix := cell.applied:
+        cost = f"{fix.extra_share:+.1%}" if abs(fix.extra_share) >= 0.0005 else "+0.0%"
+        return f"{describe_bytes(cell.size_bytes)} ({cost})" + (", slower" if fix.speed == "slow" else "")
+    return describe_bytes(cell.size_bytes)
+
+
+class CellButton(QAbstractButton):
+    stepped = Signal(int, int)
+
+    def __init__(self, cell: Cell) -> None:
+        super().__init__()
+        self.cell = cell
+        self.setCheckable(True)
+        self.setCursor(Qt.CursorShape.PointingHandCursor)
+        self.setAttribute(Qt.WidgetAttribute.WA_Hover)
+        self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Preferred)
+
+    def show_cell(self, cell: Cell, chosen: bool) -> None:
+        self.cell = cell
+        self.setChecked(chosen)
+        self.setAccessibleName(f"{describe_cell(cell)}. {_note(cell)}")
+        self.setToolTip(tooltip("\n".join([describe_cell(cell), *(each.reason for each in cell.troubles[:1])])))
+        self.update()
+
+    def nextCheckState(self) -> None:
+        """The draft decides which cell is chosen."""
+
+    def minimumSizeHint(self) -> QSize:
+        return QSize(56, 3 * self.fontMetrics().height() + 8)
+
+    def sizeHint(self) -> QSize:
+        return self.minimumSizeHint()
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        if step := ARROWS.get(Qt.Key(event.key())):
+            self.stepped.emit(*step)
+        else:
+            super().keyPressEvent(event)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        tone, icon, word, _ = LOOKS[self.cell.status]
+        with QPainter(self) as painter:
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            edge = "text" if self.isChecked() else tone if self.underMouse() or self.hasFocus() else f"{tone}_soft"
+            painter.setPen(QPen(theme.colour(edge), 2))
+            painter.setBrush(theme.colour(f"{tone}_soft"))
+            painter.drawRoundedRect(QRectF(self.rect()).adjusted(1, 1, -1, -1), 7, 7)
+            painter.setFont(theme.font(bold=True))
+            line, room = painter.fontMetrics().height(), self.width() - 8
+            if painter.fontMetrics().horizontalAdvance(word) + line + 5 > room:
+                word = {"fixed": "Fix", "fails": "No"}.get(self.cell.status, word)
+            width = painter.fontMetrics().horizontalAdvance(word)
+            left, top = (self.width() - width - line - 5) // 2, self.height() // 2 - line - 1
+            theme.icon(icon, tone).paint(painter, QRect(left, top, line + 1, line + 1))
+            painter.setPen(theme.colour(tone))
+            painter.drawText(QRect(left + line + 5, top, width + 2, line + 1), Qt.AlignmentFlag.AlignVCenter, word)
+            painter.setFont(theme.font(0.9))
+            painter.setPen(theme.colour("muted"))
+            note = _note(self.cell)
+            if painter.fontMetrics().horizontalAdvance(note) > room:
+                note = note.rpartition("(")[2].replace(")", "")
+            note = painter.fontMetrics().elidedText(note, Qt.TextElideMode.ElideRight, room)
+            painter.drawText(QRect(0, top + line + 3, self.width(), line), Qt.AlignmentFlag.AlignCenter, note)
+
+
+class Grid(QWidget):
+    chosen = Signal(object)  # a Cell
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.buttons: dict[Key, CellButton] = {}
+        self._table = QWidget()
+        self._holder = column(self._table)
+        self.setLayout(self._holder)
+        self.setAccessibleName("Group size against TP size")
+
+    def set(self, grid: PlanGrid, chosen: Key) -> None:
+        self._grid = grid
+        if list(self.buttons) != list(grid.cells):
+            self._build()
+        for key, cell_button in self.buttons.items():
+            cell_button.show_cell(grid.cells[key], key == chosen)
+            # One stop for Tab; the arrow keys move within.
+            cell_button.setFocusPolicy(Qt.FocusPolicy.StrongFocus if key == chosen else Qt.FocusPolicy.ClickFocus)
+
+    def _build(self) -> None:
+        grid, layout = self._grid, QGridLayout()
+        layout.setSpacing(5)
+        for across, tp in enumerate(grid.tp_sizes, 1):
+            layout.addWidget(label(f"TP {tp}", "muted"), 0, across, Qt.AlignmentFlag.AlignCenter)
+            layout.setColumnStretch(across, 1)
+        for down, size in enumerate(grid.group_sizes, 1):
+            layout.addWidget(label(f"Group {size} " if size else "No groups ", "muted"), down, 0)
+        self.buttons = {key: self._button(cell) for key, cell in grid.cells.items()}
+        for (size, tp), cell_button in self.buttons.items():
+            layout.addWidget(cell_button, grid.group_sizes.index(size) + 1, grid.tp_sizes.index(tp) + 1)
+        old, self._table = self._table, panel(layout)
+        self._holder.replaceWidget(old, self._table)
+        old.hide()
+        old.deleteLater()
+
+    def _button(self, cell: Cell) -> CellButton:
+        made = CellButton(cell)
+        made.clicked.connect(lambda: self.chosen.emit(made.cell))
+        made.stepped.connect(lambda across, down: self._step(made.cell, across, down))
+        return made
+
+    def _step(self, cell: Cell, across: int, down: int) -> None:
+        sizes, tps = self._grid.group_sizes, self._grid.tp_sizes
+        key = sizes[(sizes.index(cell.group_size) + down) % len(sizes)], tps[(tps.index(cell.tp) + across) % len(tps)]
+        self.chosen.emit(self._grid.cells[key])
+        self.buttons[key].setFocus()

@@ -1,0 +1,113 @@
+"""Widgets that show figures, tables and commands."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from PySide6.QtCore import Qt, QTimer
+from PySide6.QtWidgets import (
+    QApplication,
+    QHeaderView,
+    QLineEdit,
+    QPlainTextEdit,
+    QPushButton,
+    QTreeWidget,
+    QTreeWidgetItem,
+    QWidget,
+)
+
+from bitlathe.app.window import theme
+from bitlathe.app.window.widgets.basics import button, column, fill, label, one_line, row, tooltip
+
+UNKNOWN = "–"
+
+
+class Figure(QWidget):
+    """A number with its name above it and a note under it."""
+
+    def __init__(self, name: str, tip: str = "") -> None:
+        super().__init__()
+        self.name, self.value, self.note = label(name, "caption"), label(UNKNOWN, "figure"), one_line("", "caption")
+        self.setLayout(column(self.name, self.value, self.note, spacing=2))
+        self.setToolTip(tooltip(tip))
+
+    def set(self, value: str = UNKNOWN, note: str = "") -> None:
+        self.value.setText(value)
+        self.note.setText(note)
+        self.setAccessibleName(f"{self.name.text()}: {value} {note}")
+
+
+class Table(QTreeWidget):
+    """Rows of plain text. One column takes the spare room; those in `numbers` are aligned right."""
+
+    def __init__(self, name: str, headings: Sequence[str], numbers: Sequence[int] = (), wide: int | None = 0) -> None:
+        super().__init__()
+        self._numbers, self._wide = numbers, wide
+        self.setAccessibleName(name)
+        self.setRootIsDecorated(False)
+        self.setUniformRowHeights(True)
+        self.setTextElideMode(Qt.TextElideMode.ElideMiddle)
+        self.setMinimumHeight(80)
+        fill(self)
+        self.header().setStretchLastSection(False)
+        self.header().setSectionsMovable(False)
+        self.set_headings(headings)
+
+    def set_headings(self, headings: Sequence[str]) -> None:
+        self.setColumnCount(len(headings))
+        self.setHeaderLabels(list(headings))
+        self._align(self.headerItem())
+        modes = QHeaderView.ResizeMode
+        for index in range(len(headings)):
+            stretches = self._wide in (index, None)
+            self.header().setSectionResizeMode(index, modes.Stretch if stretches else modes.ResizeToContents)
+
+    def set_rows(self, rows: Iterable[Sequence[str]]) -> list[QTreeWidgetItem]:
+        self.clear()
+        items = [QTreeWidgetItem(list(cells)) for cells in rows]
+        for item in items:
+            self._align(item)
+            for index in range(item.columnCount()):
+                item.setToolTip(index, tooltip(item.text(index)) if self._wide in (index, None) else "")
+        self.addTopLevelItems(items)
+        return items
+
+    def _align(self, item: QTreeWidgetItem) -> None:
+        for index in self._numbers:
+            item.setTextAlignment(index, Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
+
+
+def text_view(name: str, *, fixed: bool = False, placeholder: str = "") -> QPlainTextEdit:
+    view = QPlainTextEdit()
+    view.setReadOnly(True)
+    view.setAccessibleName(name)
+    view.setPlaceholderText(placeholder)
+    view.setTabChangesFocus(True)
+    view.setFont(theme.font(0.95 if fixed else 1.0, fixed=fixed))
+    view.setMinimumHeight(48)
+    fill(view)
+    return view
+
+
+def copy_button(text: str, content: Callable[[], str], tip: str = "") -> QPushButton:
+    def copy() -> None:
+        QApplication.clipboard().setText(content())
+        made.setMinimumWidth(made.width())
+        made.setText("Copied")
+        QTimer.singleShot(1200, made, lambda: made.setText(text))
+
+    made = button(text, copy, tip=tip)
+    return made
+
+
+class CommandLine(QWidget):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.line = QLineEdit(readOnly=True)
+        self.line.setAccessibleName(name)
+        self.line.setFont(theme.font(fixed=True))
+        self.copy = copy_button("Copy", self.line.text)
+        self.setLayout(row(label(name, "heading"), (self.line, 1), self.copy))
+
+    def set(self, command: str) -> None:
+        if command != self.line.text():
+            self.line.setText(command)
+            self.line.setCursorPosition(0)

@@ -1,0 +1,138 @@
+"""What the child does for each request. Each imports only what it needs, so that light requests never load torch."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from bitlathe.app.worker import messages
+from bitlathe.app.worker.messages import Message, Request
+from bitlathe.core.errors import Refused
+from bitlathe.core.events import Phase
+from bitlathe.core.formats.inventory import with_side_config
+from bitlathe.core.models.headers import read_headers, weight_files
+from bitlathe.core.models.source import cached_model, fetch_model, fetch_tokenizer, read_config
+from bitlathe.core.project.locations import is_local
+
+Send = Callable[[Message], None]
+PREVIEWED_SAMPLES = 50
+PREVIEWED_TOKENS = 4096
+PROGRESS_SECONDS = 0.1
+
+
+def answer(request: Request, send: Send) -> None:
+    match request:
+        case messages.Inspect():
+            _inspect(request, send)
+        case messages.Preview():
+            _preview(request, send)
+        case messages.Run():
+            _run(request, send)
+        case messages.Generate():
+            _generate(request, send)
+        case messages.Audit():
+            _audit(request, send)
+        case messages.Repair():
+            _repair(request, send)
+
+
+def _inspect(request: messages.Inspect, send: Send) -> None:
+    document = read_config(request.model)
+    if request.download:
+        _fetch(request.model, send)
+    try:
+        folder = fetch_model(request.model) if is_local(request.model) else cached_model(request.model)
+        files = weight_files(folder)[0] if folder else []
+        if folder and files[0].suffix == ".safetensors":
+            read_headers(folder)
+    except Refused as error:
+        send(messages.Inspected(document=document, problem=str(error)))
+    else:
+        document = with_side_config(document, folder)
+        size = sum(path.stat().st_size for path in files)
+        send(messages.Inspected(document=document, folder=folder, weight_files=len(files), weight_bytes=size))
+
+
+def _preview(request: messages.Preview, send: Send) -> None:
+    from bitlathe.core.calibration.columns import ColumnNeeded
+    from bitlathe.core.calibration.samples import draw_samples
+    from bitlathe.core.models.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(fetch_tokenizer(request.model), request.sampling.trust_tokenizer_code)
+    tell = _now_and_then(send)
+    try:
+        samples = draw_samples(
+            request.sampling, tokenizer, lambda rows: tell(Phase(name="prepare", detail=f"{rows:,} rows read"))
+        )
+    except ColumnNeeded as error:
+        send(messages.Columns(names=tuple(error.columns)))
+        raise
+    send(
+        messages.Previewed(
+            texts=tuple(str(tokenizer.decode(ids[:PREVIEWED_TOKENS])) for ids in samples.ids[:PREVIEWED_SAMPLES]),
+            lengths=Counter(map(len, samples.ids)),
+            rows_used=samples.rows_used,
+            rows_left_out=samples.rows_left_out,
+            columns=samples.columns,
+            findings=samples.findings,
+        )
+    )
+
+
+def _run(request: messages.Run, send: Send) -> None:
+    from bitlathe.core.pipeline import run, try_block
+
+    for event in (try_block if request.one_block else run)(request.job):
+        send(event)
+
+
+def _generate(request: messages.Generate, send: Send) -> None:
+    from bitlathe.core.evaluation.generation import generate
+
+    for index, model in enumerate(request.models):
+        folder, trust = _fetch(model, send), request.trust_tokenizer_code
+        for text in generate(folder, request.prompt, request.max_tokens, trust_tokenizer_code=trust):
+            send(messages.Text(model=index, text=text))
+
+
+def _audit(request: messages.Audit, send: Send) -> None:
+    from bitlathe.core.repair.audit import audit
+
+    found = audit(request.checkpoint, request.target)
+    grid = found.scheme.grid
+    send(
+        messages.Audited(
+            family=found.architecture.family.title,
+            format=found.scheme.format,
+            bits=grid.bits if grid else 8,
+            group_size=grid.group_size if grid else None,
+            size_bytes=found.size_bytes,
+            loads=found.loads,
+            tp_sizes=found.tp_sizes,
+            findings=found.findings,
+        )
+    )
+
+
+def _repair(request: messages.Repair, send: Send) -> None:
+    from bitlathe.core.repair.repair import repair
+
+    for event in repair(request.checkpoint, request.output, request.target, False):
+        send(event)
+
+
+def _fetch(model: str, send: Send) -> Path:
+    tell = _now_and_then(send)
+    return fetch_model(model, lambda done, total: tell(Phase(name="download", done=done, total=total)))
+
+
+def _now_and_then(send: Send) -> Send:
+    last = 0.0
+
+    def tell(message: Message) -> None:
+        nonlocal last
+        if time.monotonic() - last >= PROGRESS_SECONDS:
+            last = time.monotonic()
+            send(message)
+
+    return tell

@@ -1,0 +1,109 @@
+"""What the window asks of its child, and what comes back: the core's events, and a few answers of the window's own."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+from bitlathe.core.events import Event, Failed, Finding, Record
+from bitlathe.core.project.settings import Job, Sampling, Target
+
+COMMAND = "_worker"
+STOPPED = Failed(status=130, message="Stopped.")
+
+
+class Inspect(Record):
+    type: Literal["inspect"] = "inspect"
+    model: str
+    download: bool = False
+
+
+class Preview(Record):
+    type: Literal["preview"] = "preview"
+    model: str
+    sampling: Sampling
+
+
+class Run(Record):
+    type: Literal["run"] = "run"
+    job: Job
+    one_block: bool = False
+
+
+class Generate(Record):
+    type: Literal["generate"] = "generate"
+    models: tuple[str, ...]  # one after another, so that only one is in memory
+    prompt: str
+    max_tokens: int
+    trust_tokenizer_code: bool
+
+
+class Audit(Record):
+    type: Literal["audit"] = "audit"
+    checkpoint: str
+    target: Target
+
+
+class Repair(Record):
+    type: Literal["repair"] = "repair"
+    checkpoint: str
+    output: Path
+    target: Target
+
+
+class Inspected(Record):
+    type: Literal["inspected"] = "inspected"
+    document: dict[str, Any]  # config.json
+    folder: Path | None = None  # None until the weights are on this machine
+    weight_files: int = 0
+    weight_bytes: int = 0
+    problem: str = ""  # with the weights: the model can still be planned
+
+
+class Previewed(Record):
+    type: Literal["previewed"] = "previewed"
+    texts: tuple[str, ...]  # the first few samples, decoded
+    lengths: dict[int, int]  # how many samples have each length
+    rows_used: int
+    rows_left_out: int
+    columns: tuple[str, ...]
+    findings: tuple[Finding, ...]
+
+
+class Columns(Record):
+    """The data's columns, when the user has to choose one."""
+
+    type: Literal["columns"] = "columns"
+    names: tuple[str, ...]
+
+
+class Text(Record):
+    type: Literal["text"] = "text"
+    model: int  # its place in the request
+    text: str
+
+
+class Audited(Record):
+    type: Literal["audited"] = "audited"
+    family: str
+    format: str
+    bits: int
+    group_size: int | None
+    size_bytes: int
+    loads: bool
+    tp_sizes: tuple[int, ...]  # those at which it loads as it is
+    findings: tuple[Finding, ...]
+
+
+Request = Inspect | Preview | Run | Generate | Audit | Repair
+Message = Event | Inspected | Previewed | Columns | Text | Audited
+_REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="type")])
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
+
+
+def parse_request(line: bytes) -> Request:
+    return _REQUEST.validate_json(line)
+
+
+def parse_message(line: bytes) -> Message:
+    return _MESSAGE.validate_json(line)

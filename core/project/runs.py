@@ -1,0 +1,158 @@
+"""The queue and the history of runs: for each, a small JSON record and a copy of its events."""
+
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from bitlathe.core.errors import Refused
+from bitlathe.core.events import Event, Failed, Finished, Started, parse_event
+from bitlathe.core.project.durable import write_atomically
+from bitlathe.core.project.file import add_run, new_run_log
+from bitlathe.core.project.settings import Job
+
+RunState = Literal["queued", "running", "finished", "stopped", "failed"]
+INTERRUPTED = Failed(status=130, message="The run was interrupted before it finished.")
+END_BYTES = 1 << 20  # enough to hold a log's last event
+
+
+class RunRecord(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+    version: Literal[1] = 1
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern="^[0-9a-f]{32}$")
+    created: float = Field(default_factory=time.time)
+    job: Job
+    state: RunState = "queued"
+    started: float | None = None  # the time in its Started event, by which its log is known again
+    ending: Finished | Failed | None = None
+    project: Path | None = None  # the project file that names it, or will when it ends
+    project_log: Path | None = None  # the copy of its log beside that file
+
+    @property
+    def name(self) -> str:
+        return self.job.output.name
+
+    @property
+    def finished(self) -> Finished | None:
+        return self.ending if isinstance(self.ending, Finished) else None
+
+    @property
+    def can_resume(self) -> bool:
+        return self.state in ("stopped", "failed")
+
+    def changed(self, **values: object) -> "RunRecord":
+        return self.model_copy(update=values)
+
+    def ended(self, ending: Finished | Failed) -> "RunRecord":
+        stopped = isinstance(ending, Failed) and ending.status == INTERRUPTED.status
+        state = "finished" if isinstance(ending, Finished) else "stopped" if stopped else "failed"
+        return self.changed(state=state, ending=ending)
+
+
+class RunStore:
+    """A file for each run, so that several windows can share the folder and one damaged file costs one run."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.unreadable: list[Path] = []  # damaged, or from a newer version; left untouched
+
+    def load(self) -> list[RunRecord]:
+        """Oldest first."""
+        self.unreadable = []
+        records = [self.read(path.stem) for path in self.folder.glob("*.json")]
+        return sorted(filter(None, records), key=lambda record: record.created)
+
+    def read(self, run_id: str) -> RunRecord | None:
+        """A run that says it is running, though no process holds its lock, was interrupted."""
+        path = self.folder / f"{run_id}.json"
+        try:
+            record = RunRecord.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValidationError):
+            self.unreadable.append(path)
+            return None
+        if record.state == "running" and (lock := self.claim(record)):
+            lock.release()
+            return record.ended(INTERRUPTED)
+        return record
+
+    def save(self, record: RunRecord) -> None:
+        with _writing(self.folder):
+            write_atomically(self.folder / f"{record.id}.json", record.model_dump_json(indent=1))
+
+    def remove(self, record: RunRecord) -> None:
+        """Forget a run. Its export stays."""
+        for suffix in ("json", "jsonl", "lock"):
+            (self.folder / f"{record.id}.{suffix}").unlink(missing_ok=True)
+
+    def log(self, record: RunRecord) -> Path:
+        return self.folder / f"{record.id}.jsonl"
+
+    def claim(self, record: RunRecord) -> FileLock | None:
+        """The lock to hold while running it, or None if it is being run."""
+        lock = FileLock(self.folder / f"{record.id}.lock")
+        with _writing(self.folder):
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                return None
+        return lock
+
+    def adopt(self, log: Path, known: list[RunRecord]) -> RunRecord:
+        """The record of a run made anywhere, from its log. A run that is already known keeps its record."""
+        started, last = _ends(log)
+        record = next((each for each in known if each.started == started.time), None)
+        if record and record.state in ("running", "queued", "finished") and self.log(record).exists():
+            return record
+        record = record or RunRecord(created=started.time, job=started.job, started=started.time)
+        record = record.ended(last if isinstance(last, Finished | Failed) else INTERRUPTED)
+        with _writing(self.folder):
+            shutil.copyfile(log, self.log(record))
+        self.save(record)
+        return record
+
+    def file_in_project(self, record: RunRecord, project: Path) -> RunRecord:
+        """Name the run in a project, with a copy of its log beside it. One that is yet to end is only marked."""
+        record = record.changed(project=project, project_log=record.project_log if record.project == project else None)
+        if record.ending and record.started:
+            copy = record.project_log or new_run_log(project)
+            with _writing(copy.parent):
+                shutil.copyfile(self.log(record), copy)
+            add_run(project, copy)
+            record = record.changed(project_log=copy)
+        self.save(record)
+        return record
+
+
+def _ends(log: Path) -> tuple[Started, Event]:
+    """A log's Started event and its last whole event, without parsing the tens of thousands between."""
+    try:
+        with log.open("rb") as stream:
+            candidates = (parse_event(line) for line in stream if b'"started"' in line)
+            started = next(each for each in candidates if isinstance(each, Started))
+            stream.seek(max(0, stream.seek(0, 2) - END_BYTES))
+            tail = stream.read().rpartition(b"\n")[0].rstrip()
+        return started, parse_event(tail.rpartition(b"\n")[2])
+    except OSError as error:
+        raise Refused(f"{log} cannot be read: {error.strerror}.") from None
+    except StopIteration:
+        raise Refused(f"{log} is not the log of a run that began.") from None
+    except ValidationError:
+        raise Refused(f"{log} is damaged, or was written by a newer bitlathe.") from None
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise Refused(f"Cannot write to {folder}: {error.strerror}. Check the folder and the free space.") from None

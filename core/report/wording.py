@@ -1,0 +1,99 @@
+"""Figures and events in words, the same in the window and the report."""
+
+import math
+from typing import NamedTuple
+
+from bitlathe.core.events import Finding, Finished, Phase, Started
+from bitlathe.core.planning.budget import describe_bytes
+from bitlathe.core.report.settings import value_label
+from bitlathe.core.report.summary import Layer, is_nan_alert
+
+PHASES = {
+    "download": "Downloading",
+    "prepare": "Preparing",
+    "quantize": "Quantizing",
+    "export": "Writing the export",
+    "evaluate": "Scoring the export",
+}
+SEVERITIES = {"info": "Note", "warning": "Warning", "error": "Problem"}
+LAYER_HEADINGS = ("Layer", "Error", "Plain rounding")
+
+
+class Headline(NamedTuple):
+    name: str
+    value: str
+    note: str
+    meaning: str
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
+
+
+def large_count(count: int) -> str:
+    scale, unit = next(((10**n, unit) for n, unit in ((12, " T"), (9, " B"), (6, " M")) if count >= 10**n), (0, ""))
+    return f"{count / scale:.3g}{unit}" if scale else f"{count:,}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def error_text(error: float) -> str:
+    return "NaN" if math.isnan(error) else f"{error:.3g}"
+
+
+def layer_row(layer: Layer) -> tuple[str, str, str]:
+    return layer.module, error_text(layer.error), error_text(layer.rtn_error)
+
+
+def describe_phase(phase: Phase) -> str:
+    if phase.name == "download" and phase.total:
+        return f"Downloading: {describe_bytes(phase.done)} of {describe_bytes(phase.total)}"
+    return PHASES[phase.name] + (f": {phase.detail}" if phase.detail else "")
+
+
+def describe_start(started: Started) -> str:
+    job = started.job
+    parts = (
+        started.family,
+        f"{value_label('format', job.format)} format",
+        f"group {started.group_size}" if started.group_size else "",
+        f"TP {job.tp}",
+        f"by {value_label('method', started.method)}",
+        f"on {started.device} in {started.dtype}",
+    )
+    return "  ·  ".join(filter(None, parts))
+
+
+def finding_title(finding: Finding) -> str:
+    kind = "NaN alert" if is_nan_alert(finding) else SEVERITIES[finding.severity]
+    subject = (
+        finding.module if "." in finding.module else "" if is_nan_alert(finding) else finding.code.replace("-", " ")
+    )
+    return f"{kind}: {subject}" if subject else kind
+
+
+def headlines(finished: Finished) -> list[Headline]:
+    share = finished.size_bytes / max(finished.source_bytes, 1)
+    was = f"{share:.0%} of {describe_bytes(finished.source_bytes)}"
+    scores = finished.scores
+    values = (
+        [
+            (f"{scores.kl:.4f}", f"on {scores.tokens:,} held-out tokens"),
+            (f"{scores.perplexity:,.2f}", f"original: {scores.source_perplexity:,.2f}"),
+            (f"{scores.top1:.1%}", "same next token"),
+        ]
+        if scores
+        else [("–", "scoring was turned off")] * 3
+    )
+    return [
+        Headline("Size", describe_bytes(finished.size_bytes), was, "The export's weights on disk, and the original's."),
+        Headline("KL divergence", *values[0], "How far its predictions are from the original's; 0 is identical."),
+        Headline("Perplexity", *values[1], "How surprised it is by held-out text; lower is better."),
+        Headline("Top-1 agreement", *values[2], "How often it picks the same next token as the original."),
+        Headline("Quantized", f"{finished.quantized_share:.1%}", "of the parameters", "The rest stays in 16 bit."),
+    ]
