@@ -13,6 +13,7 @@ from bitlathe.core.models.families import FAMILIES, MODEL_TYPES, WRAPPERS
 from bitlathe.core.models.families.legacy import Conversion, convert
 
 MAX_BLOCKS = 1024
+DTYPES = ("bfloat16", "float16", "float32", "float64")
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -78,7 +79,7 @@ class Architecture:
     def dtype(self) -> str:
         """The dtype that the config declares, by torch's name."""
         declared = (part.get(key) for part in (self.config, self.document) for key in ("dtype", "torch_dtype"))
-        return str(next(filter(None, declared), "float32"))
+        return str(next(filter(None, declared), "float32")).removeprefix("torch.")
 
     @property
     def tied(self) -> bool:
@@ -140,7 +141,17 @@ def describe(document: dict[str, Any]) -> Architecture:
             f"The model family {text.get('model_type')!r} (model_type in config.json) is not supported. "
             f"Choose a model of one of these: {', '.join(MODEL_TYPES)}."
         )
-    if wrapper is None:
-        return Architecture(document, family, Config({**family.defaults, **text}))
-    config = Config({**family.defaults, **family.nested_defaults, **text})
-    return Architecture(document, family, config, wrapper.body, wrapper.head, wrapper.carried, wrapper.renames)
+    config = Config({**family.defaults, **(family.nested_defaults if wrapper else {}), **text})
+    model = Architecture(document, family, config)
+    if wrapper:
+        model = replace(model, body=wrapper.body, head=wrapper.head, towers=wrapper.carried, renames=wrapper.renames)
+    _check(model)
+    return model
+
+
+def _check(model: Architecture) -> None:
+    """Refuse now, not when some later stage first asks for a size."""
+    model.outer_shapes()
+    for index in model.predictors:  # which describes every block too
+        model.block(index)
+    model.config.check(model.dtype in DTYPES, f"the dtype {model.dtype!r} is none of {', '.join(DTYPES)}")

@@ -77,17 +77,16 @@ def weight_files(folder: Path) -> tuple[list[Path], dict[str, str]]:
     if first is None:
         # Some quantizers give their only file a name of their own.
         others = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith((".", "adapter_")))
-        if len(others) == 1 and "-of-" not in others[0].name:
-            return others, {}
-        lacking = f"has {others[0].name} but no {WEIGHT_FILES[1]}" if others else "has no safetensors or .bin weights"
-        raise Refused(f"{folder} {lacking}. {AGAIN}")
-    if first.suffix != ".json":
-        return [first], {}
-    index = read_index(first)
-    files = [folder / name for name in sorted(set(index.values()))]
+        if not others:
+            raise Refused(f"{folder} has no safetensors or .bin weights. {AGAIN}")
+        first = others[0]
+        if len(others) > 1 or "-of-" in first.name:
+            raise Refused(f"{folder} has {first.name} but no {WEIGHT_FILES[1]}. {AGAIN}")
+    index = read_index(first) if first.suffix == ".json" else {}
+    files = [folder / name for name in sorted(set(index.values()))] or [first]
     for path in files:
         if not path.is_file():
-            tensor = next(name for name, file in index.items() if folder / file == path)
+            tensor = next((name for name, file in index.items() if folder / file == path), "weights")
             raise Refused(f"{path} is missing; {first.name} says that it holds {tensor}. {AGAIN}")
         if not is_inside(path, folder):
             raise Refused(f"{path} is a link that leads outside the model's folder. Put the file itself there.")

@@ -8,6 +8,7 @@ import transformers
 
 from bitlathe.core.errors import Refused
 from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.attention import SDPA
 from bitlathe.core.models.baichuan import llama_to_baichuan
 
 
@@ -20,7 +21,7 @@ def build_skeleton(architecture: Architecture, device: torch.device) -> Any:
     is_baichuan = architecture.model_type == "baichuan"
     try:
         config = transformers.AutoConfig.for_model(**settings | ({"model_type": "llama"} if is_baichuan else {}))
-        attention = "eager" if getattr(config, "attn_logit_softcapping", None) else "sdpa"  # SDPA cannot cap scores
+        attention = "eager" if getattr(config, "attn_logit_softcapping", None) else SDPA  # SDPA cannot cap scores
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(
                 config, trust_remote_code=False, attn_implementation=attention

@@ -20,21 +20,15 @@ def load_tokenizer(folder: Path, trust_code: bool = False) -> PreTrainedTokenize
     model_type = str(read_document(folder / CONFIG).get("model_type"))
     settings = _optional(folder / "tokenizer_config.json")
     vocabularies = [folder / name for name in _VOCABULARIES if (folder / name).is_file()]
-    has_code = "auto_map" in settings
-    if not vocabularies and not has_code:
-        raise Refused(f"{folder} has no tokenizer.json or tokenizer.model. Copy the base model's tokenizer there.")
+    legacy, build = _LEGACY.get(model_type, ("tokenizer.model", None))
+    if not vocabularies and (build or "auto_map" not in settings):
+        raise Refused(f"{folder} has no tokenizer.json or {legacy}. Copy the base model's tokenizer there.")
     try:
         for path in vocabularies:
             with path.open("rb") as file:
                 refuse_lfs_pointer(path, file.read(64))
-        if model_type in _LEGACY and folder / _LEGACY[model_type][0] in vocabularies:
-            name, build = _LEGACY[model_type]
-            return build(folder / name, settings, _optional(folder / "generation_config.json"))
-        if has_code and not trust_code and not (folder / "tokenizer.json").is_file():
-            raise Refused(
-                f"The tokenizer of {folder} needs Python code from its repository. Read that code and, "
-                "if you trust it, allow it with --trust-tokenizer-code."
-            )
+        if build and folder / legacy in vocabularies:
+            return build(folder / legacy, settings, _optional(folder / "generation_config.json"))
         # With a config in hand transformers does not read config.json, so consent never reaches the model's code.
         config = PreTrainedConfig()
         config.model_type = model_type
@@ -44,6 +38,11 @@ def load_tokenizer(folder: Path, trust_code: bool = False) -> PreTrainedTokenize
     except Refused:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception
+        if "trust_remote_code" in str(error):
+            raise Refused(
+                f"The tokenizer of {folder} needs Python code from its repository. Read that code and, "
+                "if you trust it, allow it with --trust-tokenizer-code."
+            ) from None
         raise Refused(
             f"The tokenizer of {folder} cannot be loaded ({type(error).__name__}: {error}). "
             "Copy or download its files again."

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import unicodedata
 from functools import cache
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -92,3 +93,18 @@ def _sentencepiece():
         minloglevel=2,
     )
     return model.getvalue()
+
+
+def reference_encoder(folder):
+    """Text to ids through the library that the publisher's tokenizer calls: SentencePiece or tiktoken."""
+    if (folder / "tokenizer.model").exists():
+        import sentencepiece
+
+        return sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode
+    import tiktoken
+    from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+    pairs = map(bytes.split, (folder / "qwen.tiktoken").read_bytes().splitlines())
+    ranks = {base64.b64decode(token): int(rank) for token, rank in pairs}
+    encoding = tiktoken.Encoding("qwen", pat_str=PRETOKENIZE_REGEX, mergeable_ranks=ranks, special_tokens={})
+    return lambda text: encoding.encode(unicodedata.normalize("NFC", text))

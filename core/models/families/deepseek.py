@@ -45,14 +45,16 @@ def deepseek_feed_forward(config: Config, index: int, *, router_bias: bool) -> B
     shared = shared_experts(config, "mlp.shared_experts", "moe_intermediate_size", config.count("n_shared_experts"))
     block = mixture(config, count_key="n_routed_experts", width_key="moe_intermediate_size", shared=shared)
     if router_bias or config.get("topk_method") == "group_limited_greedy":
-        _check_groups(config)
+        _check_groups(config, top_two=router_bias)
     bias = ("mlp.gate.e_score_correction_bias", (config.size("n_routed_experts"),))
     return block + Block(plain=(bias,) * router_bias)
 
 
-def _check_groups(config: Config) -> None:
+def _check_groups(config: Config, *, top_two: bool) -> None:
+    """`top_two`: the router scores each group by its two best experts."""
     experts, groups, chosen = (config.size(key) for key in ("n_routed_experts", "n_group", "topk_group"))
     config.check(experts % groups == 0, f"n_group ({groups}) does not divide the {experts} experts")
+    config.check(not top_two or experts >= 2 * groups, f"n_group ({groups}) leaves fewer than two experts in a group")
     config.check(chosen <= groups, f"topk_group ({chosen}) exceeds n_group ({groups})")
 
 

@@ -1,0 +1,24 @@
+"""transformers' `sdpa` attention, with a faster way for plain causal batches on a CPU."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from bitlathe.kernels.attention import TILE, causal_attention
+
+SDPA = "bitlathe_sdpa"
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if query.is_cpu and attention_mask is None and query.shape[2] == key.shape[2] > TILE:
+        return causal_attention(query, key, value, kwargs.get("scaling") or query.shape[-1] ** -0.5), None
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+
+
+AttentionInterface.register(SDPA, _attend)
+AttentionMaskInterface.register(SDPA, sdpa_mask)
