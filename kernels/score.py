@@ -5,7 +5,7 @@ from torch import Tensor
 
 from bitlathe.kernels.rounding import residual
 
-CPU_TILE = 1 << 17  # elements, so that the temporaries stay in the second-level cache
+CPU_TILE = 1 << 19  # elements, so that the temporaries stay in the cache
 GPU_TILE = 1 << 27
 
 

@@ -13,6 +13,7 @@ def sweep(targets: Tensor, base: Tensor, coupling: Tensor, scales: Tensor, zeros
     misses = torch.empty_like(base)
     columns = (each.split(1, 1) for each in (targets, base, coupling, scales, -zeros, 2**bits - 1 - zeros, misses))
     for done, (target, start, pull, scale, lowest, highest, miss) in enumerate(zip(*columns, strict=True)):
-        level = torch.baddbmm(target, pull[..., :done], misses[:, :done]).div_(scale).round_().clamp_(lowest, highest)
+        level = torch.baddbmm(target, pull[..., :done], misses[:, :done]).div_(scale).round_()
+        level.clamp_min_(lowest).clamp_max_(highest)
         torch.addcmul(start, level, scale, value=-1, out=miss)
     return misses
