@@ -6,6 +6,7 @@ and the attention op. vLLM's config checks, kernel choice, shape checks and weig
 
 # ruff: noqa: E402  (each stand-in must be in place before the import that follows it)
 
+import importlib
 import json
 import os
 import sys
@@ -55,10 +56,14 @@ from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.mla import MLAAttention
+from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models import registry
 
 for attention in (Attention, MLAAttention):
     attention.__init__ = lambda self, *args, **kwargs: torch.nn.Module.__init__(self)
+# vLLM inspects each new model class in a fresh interpreter, to keep CUDA out of this one. That would import it again.
+registry._run_in_subprocess = lambda inspect: inspect()
 
 OPTIONAL = ("w13_bias", "w2_bias", "k_scale", "v_scale", "q_scale", "prob_scale")
 
@@ -111,6 +116,14 @@ def build(folder, tp, rank, tensors=None, expert_parallel=False, dtype="bfloat16
         torch.set_default_dtype(torch.float32)
     unloaded = [name for name, value in model.named_parameters() if name not in loaded and value.numel()]
     return model, [name for name in unloaded if not name.endswith(OPTIONAL)]
+
+
+def warm_up():
+    """Import what a build would, once, so that the forks need not."""
+    for family in ("transformers", "deepseek_v2", "mixtral", "qwen3_moe"):
+        importlib.import_module(f"vllm.model_executor.models.{family}")
+    for method in ("awq", "gptq", "compressed-tensors", "fp8"):
+        get_quantization_config(method)
 
 
 def in_child(function, *arguments):
