@@ -21,7 +21,7 @@ FLOAT32 = 4
 HEADER_ENTRY = 115  # a tensor's line in a safetensors header
 LIBRARIES = 600 << 20  # torch and transformers, before any weight is read
 EXPERT_BATCH = 1 << 30
-WORK_COPIES = 3
+MOMENT_COPIES, WEIGHT_COPIES = 4, 3  # the solver's, of the widest H and of the weights in hand
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,11 @@ def other_bytes(architecture: Architecture) -> int:
     return sum(PLAIN * math.prod(shape) + HEADER_ENTRY for shape in shapes)
 
 
+def prediction_bytes(architecture: Architecture) -> int:
+    """Multi-token-prediction layers, which are carried in 16 bit."""
+    return PLAIN * architecture.predictor_parameters
+
+
 def gpu_bytes(architecture: Architecture, server: Server, units: Sequence[Unit]) -> int:
     """The language model's weights on the fullest serving GPU, with no KV cache or activations."""
     tp = server.target.tp
@@ -64,6 +69,8 @@ def gpu_bytes(architecture: Architecture, server: Server, units: Sequence[Unit])
             rows = sum(part.share for part in row_extents(linear, ranks))
             columns = linear.columns // (ranks if linear.split == "columns" else 1)
             held = _weight_bytes(server.scheme, unit, rows, columns)
+            if server.scheme.format == "gptq" and not unit.kept:  # the table of groups is dropped
+                held -= FLOAT32 * columns
             if linear.name.endswith("kv_b_proj") and not unit.kept:  # vLLM rebuilds it in 16 bit
                 held += PLAIN * rows * columns
             total += held * len(unit.blocks) * (linear.count if ranks == tp else math.ceil(linear.count / tp))
@@ -90,7 +97,7 @@ def _block_memory(block: Block, scheme: Scheme, calibrated: bool) -> int:
     moments = [FLOAT32 * columns**2 for columns in inputs] if calibrated else [0]
     largest = max(FLOAT32 * linear.rows * linear.columns for linear in dense.values())
     routed = sum(FLOAT32 * linear.parameters for linear in block.linears if linear.kind == "expert")
-    work = max(WORK_COPIES * max(largest, *moments), min(EXPERT_BATCH, WORK_COPIES * routed))
+    work = max(MOMENT_COPIES * max(moments) + WEIGHT_COPIES * largest, min(EXPERT_BATCH, WEIGHT_COPIES * routed))
     return PLAIN * _parameters(block) + packed + sum(moments) + work
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from bitlathe.core.errors import Refused
+from bitlathe.core.formats.names import carried_modules
 from bitlathe.core.models.architecture import Architecture, Shapes
 from bitlathe.core.models.headers import Headers, read_headers
 from bitlathe.core.models.layout import find_pieces
@@ -41,7 +42,7 @@ def find_carried(architecture: Architecture, headers: Headers | None) -> Carried
         name.removesuffix(".weight") for name, shape in shapes.items() if name.endswith(".weight") and len(shape) == 2
     ]
     size = sum((FLOAT32 if name in wide else PLAIN) * math.prod(shape) + HEADER_ENTRY for name, shape in shapes.items())
-    return Carried(sorted(linears if headers else [*linears, *architecture.towers]), size)
+    return Carried(carried_modules(architecture) + sorted(linears), size)
 
 
 def _predictor_shapes(architecture: Architecture) -> Shapes:

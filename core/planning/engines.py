@@ -18,7 +18,7 @@ WHOLE_BLOCKS: tuple[Need, ...] = (("cut inputs", 128), ("cut parts", 128))
 MARLIN_TILES: tuple[Need, ...] = (("inputs", 128), ("outputs", 64))
 WIDE_TILES: tuple[Need, ...] = (("inputs", 64), ("outputs", 128))
 SIXTEENS: tuple[Need, ...] = (("inputs", 16), ("outputs", 16))
-MISREAD = "With Machete (H100) or Exllama (float16) it loads with no error, and the GPUs use the wrong scales."
+MISREAD = "With Machete (H100) or Exllama (float16) vLLM can load this with no error and use wrong scales."
 
 MACHETE = Kernel("Machete", sms=range(90, 91), needs=WIDE_TILES, groups=(WHOLE_ROW, 64, 128))
 PLAIN_AWQ = Kernel("plain AWQ", False, FROM_75, (("outputs", 64), ("outputs", "group")), (32, 64, 128, 256), (4,))

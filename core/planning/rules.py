@@ -37,7 +37,7 @@ class Layers:
 
     kernels: tuple[Kernel, ...] = ()
     needs: tuple[Need, ...] = ()
-    misread: str = ""  # how a layer whose groups straddle GPUs loads all the same, and is wrong
+    misread: str = ""  # how a layer with a partial group on a GPU loads all the same, and is wrong
 
 
 @dataclass(frozen=True)

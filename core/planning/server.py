@@ -81,7 +81,7 @@ class Server:
         if self._group == WHOLE_ROW and inputs.ranks > 1 and not (unit.kept or self.rules.splits_per_row_scales):
             return Outcome("fails", (), "misaligned", f"The {inputs} cuts the one group of each row.")
         if unmet := self._unmet(layers.needs, extents):
-            if layers.misread and inputs.ranks > 1 and inputs.share % self._group:
+            if layers.misread and inputs.share % self._group:
                 return Outcome("fails", (), "loads-wrong", f"The {unmet}. {layers.misread}")
             return Outcome("fails", (), "misaligned", f"The {unmet}.")
         return None

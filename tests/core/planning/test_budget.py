@@ -1,0 +1,59 @@
+"""The planner's sizes against exports that the pipeline really wrote."""
+
+import json
+
+import pytest
+from exports import quantized
+from real_models import real_model
+from tiny import tiny_model
+
+from bitlathe.core.models.architecture import describe
+from bitlathe.core.models.source import read_config
+from bitlathe.core.planning.budget import run_budget
+from bitlathe.core.planning.carried import local_headers
+from bitlathe.core.planning.planner import make_plan
+from bitlathe.core.project.settings import Sampling, Target
+
+MISALIGNED = {"intermediate_size": 320, "moe_intermediate_size": 192}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "settings"),
+    [
+        ("llama", {"torch_dtype": "float32"}, {"group_size": 32}),
+        ("llama", {"tie_word_embeddings": True}, {"format": "gptq", "bits": 8, "skip": ("layers.0.mlp",)}),
+        ("phi3", {}, {"format": "compressed-tensors"}),
+        ("qwen", {}, {"format": "fp8-channel"}),
+        ("granitemoe", {}, {"format": "fp8"}),
+        ("deepseek_v2", MISALIGNED, {"format": "gptq", "group_size": 128, "tp": 2}),
+        ("deepseek_v2_lite", MISALIGNED, {"format": "fp8-block", "tp": 2}),
+        ("deepseek_v3", MISALIGNED | {"num_nextn_predict_layers": 1}, {"group_size": 128}),
+        ("qwen2_vl", {}, {}),
+        ("llava", {}, {"format": "fp8"}),
+    ],
+)
+def test_the_size_is_within_a_percent_and_the_config_is_the_one_written(tmp_path, family, sizes, settings):
+    source = str(tiny_model(tmp_path / "source", family, **sizes))
+    architecture = describe(read_config(source))
+    plan = make_plan(architecture, Target(**settings), local_headers(source, architecture))
+    export = quantized(source, tmp_path / "export", method="rtn", **settings)
+    assert plan.size_bytes == pytest.approx(sum(path.stat().st_size for path in export.glob("*.safetensors")), rel=0.01)
+    assert plan.quantization_config == json.loads((export / "config.json").read_text())["quantization_config"]
+
+
+def test_prediction_layers_are_counted_from_the_config_alone(tmp_path):
+    source = str(tiny_model(tmp_path, "deepseek_v3", num_nextn_predict_layers=1))
+    architecture = describe(read_config(source))
+    blind, seeing = (make_plan(architecture, Target(), each) for each in (None, local_headers(source, architecture)))
+    assert blind.size_bytes == pytest.approx(seeing.size_bytes, rel=0.002)
+    assert blind.quantization_config == seeing.quantization_config
+
+
+def test_memory_follows_the_block_and_disk_the_samples():
+    few, many = (make_plan(real_model("Llama-3.1-8B", num_hidden_layers=count), Target()) for count in (2, 32))
+    short, long = Sampling(samples=8, seq_len=512), Sampling(samples=128, seq_len=512)
+    assert (
+        run_budget(few, short).memory_bytes == run_budget(many, long).memory_bytes > run_budget(many, None).memory_bytes
+    )
+    assert run_budget(many, long).disk_bytes - many.size_bytes == 2 * (128 * 512 * 4096 * 2)
+    assert run_budget(many, None).disk_bytes == many.size_bytes
