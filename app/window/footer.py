@@ -1,4 +1,4 @@
-"""The strip that always shows what the draft comes to, and the buttons of the screen in view."""
+"""The strip that always shows size, memory and findings: a run's while one is in view, else the draft's."""
 
 from collections import Counter
 
@@ -8,6 +8,8 @@ from bitlathe.app.window.state.session import Session
 from bitlathe.app.window.widgets.basics import STRETCH, Icon, button, label, row
 from bitlathe.app.window.widgets.readouts import UNKNOWN
 from bitlathe.core.planning.budget import describe_bytes
+from bitlathe.core.project.runs import RunRecord
+from bitlathe.core.report.summary import by_severity
 from bitlathe.core.report.wording import SEVERITIES, plural
 
 
@@ -16,9 +18,10 @@ class Footer(QFrame):
         super().__init__()
         self.setObjectName("footer")
         self._session = session
+        self._step = ""
         self._buttons: QWidget | None = None
         self.output, self.memory, self._icon = label("", "heading"), label("", "heading"), Icon(size=16)
-        self.findings = button("", lambda: session.go("review"), "link", "Go to the findings on the Review screen.")
+        self.findings = button("", lambda: session.go("log" if self._run else "review"), "link", "Show the findings.")
         self._row = row(
             row(label("Output", "muted"), self.output, spacing=6),
             row(label("Peak memory", "muted"), self.memory, spacing=6),
@@ -29,24 +32,38 @@ class Footer(QFrame):
         self._row.setContentsMargins(22, 0, 22, 0)
         self.setLayout(self._row)
         self.setFixedHeight(self.fontMetrics().height() + 38)
-        session.changed.connect(self.refresh)
-        self.refresh()
+        for signal in (session.changed, session.runner.listed, session.runner.progressed):
+            signal.connect(self.refresh)
 
-    def show_buttons(self, buttons: QWidget) -> None:
+    def show_step(self, step: str, buttons: QWidget) -> None:
         if self._buttons:
             self._buttons.hide()
         if self._row.indexOf(buttons) < 0:
             self._row.addWidget(buttons)
-        self._buttons = buttons
+        self._step, self._buttons = step, buttons
         buttons.show()
+        self.refresh()
+
+    @property
+    def _run(self) -> RunRecord | None:
+        return self._session.shown_record if self._step in ("run", "result") else None
 
     def refresh(self) -> None:
-        draft = self._session.draft
-        self.output.setText(describe_bytes(draft.plan.size_bytes) if draft.plan else UNKNOWN)
-        self.memory.setText(f"≈ {describe_bytes(draft.budget.memory_bytes)}" if draft.budget else UNKNOWN)
-        counts = Counter(finding.severity for finding in draft.findings)  # the most severe first
+        draft, run = self._session.draft, self._run
+        planned = run is None or run.job == draft.job
+        size = describe_bytes(draft.plan.size_bytes) if planned and draft.plan else UNKNOWN
+        memory = f"≈ {describe_bytes(draft.budget.memory_bytes)}" if planned and draft.budget else UNKNOWN
+        findings = draft.findings
+        if run:
+            summary = self._session.runner.summary(run.id)
+            size = describe_bytes(run.finished.size_bytes) if run.finished else size
+            memory = describe_bytes(summary.blocks[-1].memory_bytes) if summary.blocks else memory
+            findings = by_severity(summary.findings)
+        self.output.setText(size)
+        self.memory.setText(memory)
+        counts = Counter(finding.severity for finding in findings)  # the most severe first
         words = [plural(count, SEVERITIES[severity].lower()) for severity, count in counts.items()]
         self.findings.setText(", ".join(words[:2]) or "No findings")
         self._icon.set_tone(next(iter(counts), "good"))
         for part in (self._icon, self.findings):
-            part.setVisible(bool(draft.plan or counts))
+            part.setVisible(bool(counts or (run.finished if run else draft.plan)))

@@ -32,7 +32,7 @@ from bitlathe.app.worker.relay import Relay
 from bitlathe.core.project.file import SUFFIX
 from bitlathe.core.project.settings import Sampling, Target
 
-HOMES = {"method": "target"} | dict.fromkeys(Target.model_fields, "target")
+HOMES = {"method": "target", "log": "run"} | dict.fromkeys(Target.model_fields, "target")
 HOMES |= dict.fromkeys(Sampling.model_fields, "calibration")  # any other setting is on Review
 
 
@@ -80,12 +80,14 @@ class MainWindow(QMainWindow):
         return self._pages[step]
 
     def go(self, place: str) -> None:
-        """To a screen, or to the field of a setting."""
+        """To a screen, to the field of a setting, or to the run's log."""
         self.step = place if place in STEPS else HOMES.get(place, "review")
         page = self.page(self.step)
         self._stack.setCurrentWidget(page)
-        self.footer.show_buttons(page.buttons)
+        self.footer.show_step(self.step, page.buttons)
         self.rail.steps[self.step].setChecked(True)
+        if isinstance(page, RunPage):
+            page.fold.setChecked(place == "log")
         fields = (form.editors[place].widget for form in page.findChildren(Form) if place in form.editors)
         next(fields, page).setFocus()
 

@@ -13,7 +13,7 @@ from bitlathe.app.window.widgets.basics import STRETCH, column, label, row
 
 GROUPS = {
     "": {"start": "house"},
-    "Set up": {"model": "cube", "target": "grid-four", "calibration": "article", "review": "list-checks"},
+    "Set up": {"model": "cube", "target": "grid-four", "calibration": "article", "review": "clipboard-text"},
     "Quantize": {"run": "chart-line", "result": "flag"},
     "Workshop": {"runs": "stack", "repair": "wrench"},
 }

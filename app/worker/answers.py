@@ -43,14 +43,18 @@ def _inspect(request: messages.Inspect, send: Send) -> None:
     try:
         folder = fetch_model(request.model) if is_local(request.model) else cached_model(request.model)
         files = weight_files(folder)[0] if folder else []
-        if folder and files[0].suffix == ".safetensors":
-            read_headers(folder)
+        headers = read_headers(folder) if folder and files[0].suffix == ".safetensors" else None
+        document = with_side_config(document, folder)
     except Refused as error:
         send(messages.Inspected(document=document, problem=str(error)))
     else:
-        document = with_side_config(document, folder)
+        headers = headers if "vision_config" in document else None
         size = sum(path.stat().st_size for path in files)
-        send(messages.Inspected(document=document, folder=folder, weight_files=len(files), weight_bytes=size))
+        send(
+            messages.Inspected(
+                document=document, folder=folder, weight_files=len(files), weight_bytes=size, headers=headers
+            )
+        )
 
 
 def _preview(request: messages.Preview, send: Send) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter
 
 from bitlathe.core.events import Event, Failed, Finding, Record
+from bitlathe.core.models.headers import Headers
 from bitlathe.core.project.settings import Job, Sampling, Target
 
 COMMAND = "_worker"
@@ -57,6 +58,7 @@ class Inspected(Record):
     folder: Path | None = None  # None until the weights are on this machine
     weight_files: int = 0
     weight_bytes: int = 0
+    headers: Headers | None = None  # only where there is a vision tower, whose size config.json does not give
     problem: str = ""  # with the weights: the model can still be planned
 
 

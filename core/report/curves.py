@@ -25,6 +25,7 @@ def curves(layers: Sequence[Layer]) -> Curves:
     """Layers come block by block."""
     blocks = np.fromiter((layer.block for layer in layers), np.int64, len(layers))
     _, first, kind, counts = np.unique(blocks, return_index=True, return_inverse=True, return_counts=True)
+    counts[-1:] = counts[-2:].max(initial=1)  # a block under way will end up like the one before it
     x = blocks - 0.5 + (np.arange(len(blocks)) - first[kind] + 0.5) / counts[kind]
     return Curves(x, _log([layer.error for layer in layers]), _log([layer.rtn_error for layer in layers]))
 

@@ -1,6 +1,7 @@
 """Figures and events in words, the same in the window and the report."""
 
 import math
+import re
 from typing import NamedTuple
 
 from bitlathe.core.events import Finding, Finished, Phase, Started
@@ -75,6 +76,12 @@ def finding_title(finding: Finding) -> str:
         finding.module if "." in finding.module else "" if is_nan_alert(finding) else finding.code.replace("-", " ")
     )
     return f"{kind}: {subject}" if subject else kind
+
+
+def finding_advice(finding: Finding) -> str:
+    """Advice is written for the command line. Here fixes are chosen on the Target screen, and Repair is a button."""
+    advice = re.sub(r"; (--[^()]*|the default)\)", ")", finding.advice)
+    return re.sub(r"`bitlathe repair`( with these options)?", "Repair", advice)
 
 
 def headlines(finished: Finished) -> list[Headline]:

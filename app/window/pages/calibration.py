@@ -151,7 +151,8 @@ class CalibrationPage(SetupPage):
         lengths, job = samples.lengths, self.session.draft.job
         tokens = sum(length * count for length, count in lengths.items())
         figures["Samples"].set(f"{sum(lengths.values()):,}", f"of {job.samples:,} asked for")
-        figures["Tokens"].set(f"{tokens:,}", f"{min(lengths):,} to {max(lengths):,} a sample")
+        shortest = f"{min(lengths):,} to " if len(lengths) > 1 else ""
+        figures["Tokens"].set(f"{tokens:,}", f"{shortest}{max(lengths):,} in a sample")
         figures["Rows used"].set(f"{samples.rows_used:,}", f"{samples.rows_left_out:,} left out")
         if experts:
             figures["Tokens for each expert"].set(

@@ -31,9 +31,12 @@ class ResultPage(Page):
         self.prompt = PromptBox()
         self.tabs = QTabWidget()
         self.tabs.setAccessibleName("Details of the result")
-        for title, content in (("Checks that ran", self.checks), ("Worst layers", self.worst), ("", self.findings)):
+        for title, content in (("Worst layers", self.worst), ("", self.findings)):
             self.tabs.addTab(panel(column(content), margins=(0, 9)), title)
-        details = row((card((self.tabs, 1)), 1), (card((self.prompt, 1), title="Compare their answers"), 1), spacing=12)
+        left = column(
+            (card((self.checks, 1), title="Checks that ran", spacing=6), 1), (card((self.tabs, 1)), 2), spacing=12
+        )
+        details = row((left, 1), (card((self.prompt, 1), title="Compare their answers"), 1), spacing=12)
         figures = card(row(*((figure, 1) for figure in self.figures)))
         nothing = Placeholder("flag", "No result yet", "", self.link("Go to Run", "run", "primary"))
         self.lay_out(column(figures, card(self.serve), (details, 1), spacing=12), nothing)
@@ -72,11 +75,11 @@ class ResultPage(Page):
             figure.setToolTip(tooltip(headline.meaning))
             figure.set(headline.value, headline.note)
         self.serve.set(finished.serve_command)
-        restock(self.checks, *(ticked("good", paragraph(check)) for check in finished.checks))
+        restock(self.checks, *(ticked("good", paragraph(check)) for check in finished.checks), spacing=5)
         self.worst.set_rows(layer_row(layer) for layer in summary.worst_layers(WORST))
         findings = by_severity(summary.findings)
         self.findings.set(findings)
-        self.tabs.setTabText(2, f"Findings and fallbacks ({len(findings):,})")
+        self.tabs.setTabText(1, f"Findings and fallbacks ({len(findings):,})")
         self.prompt.set(record.job)
 
     def _open_folder(self) -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from statistics import fmean
 
+from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QWidget
 
 from bitlathe.app.window import dialogs
@@ -52,9 +53,8 @@ class ReviewPage(SetupPage):
         self.add_buttons(self.copy, self.queue, self.start)
         self.watch(self.trial.task.changed)
 
-    def showEvent(self, event: object) -> None:
-        self.session.update()  # the output folder and the free space may have changed meanwhile
-        self.refresh()
+    def showEvent(self, event: QShowEvent) -> None:
+        self.session.update()  # refreshes, with the output folder and the free space as they are now
 
     def refresh(self) -> None:
         draft = self.session.draft

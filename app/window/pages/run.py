@@ -61,7 +61,7 @@ class RunPage(Page):
         legend = legend_entry("accent", "this run"), legend_entry("baseline", "plain rounding")
         top = row(label("Error of each layer", "heading"), STRETCH, *legend, self.filter, spacing=14)
         key = row(label("By block and projection", "heading"), STRETCH, self._least, HeatKey(), self._most, spacing=6)
-        plots = card(top, (self.plot, 3), key, (self.heat, 2), spacing=4)
+        plots = card(top, (self.plot, 3), key, (self.heat, 2), spacing=6)
         return row((plots, 1), card((self.detail, 1), width=270), spacing=12)
 
     def _log(self) -> QWidget:
@@ -110,7 +110,9 @@ class RunPage(Page):
             self.ending.say("info", "The run was stopped", f"Resume goes on where it left off.{kept}")
         elif isinstance(ending, Failed):
             title = "The run was refused before any work" if ending.status == 2 else "The run failed"
-            self.ending.say("error", title, ending.message + (kept if "blocks are kept" not in ending.message else ""))
+            cause = ending.message + ("" if "blocks are kept" in ending.message else kept)
+            alerted = any(alert.message in cause for alert in self._summary.alerts[:1])
+            self.ending.say("error", f"{title}, for the reason below" if alerted else title, "" if alerted else cause)
         elif record.finished and self._summary.failed:
             self.ending.say("warning", "The plots are incomplete", self._summary.failed.message)
         else:
@@ -155,7 +157,7 @@ class RunPage(Page):
     def _show_log(self, diagnostics: str) -> None:
         summary = self._summary
         self.findings.set(by_severity([*summary.alerts, *summary.findings]))
-        lines = [describe_start(summary.started)] if summary.started else []
+        lines = [describe_start(summary.started).replace("  ·  ", ", ")] if summary.started else []
         lines += [f"block {each.block} took {duration(each.seconds)}" for each in summary.blocks]
         lines += [summary.failed.message] if summary.failed else []
         lines += [f"wrote {summary.finished.output}"] if summary.finished else []

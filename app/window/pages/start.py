@@ -64,7 +64,7 @@ class StartPage(Page):
         )
         cards = row((recent, 4), (demo, 3), (repair, 3), spacing=12)
         machine = row(Icon("cpu"), (self.machine, 1), spacing=8)
-        self.lay_out(column(self.unfinished, (self._drop_zone(), 3), (cards, 2), machine, spacing=12))
+        self.lay_out(column(self.unfinished, (self._drop_zone(), 2), (cards, 1), machine, spacing=12))
         self.watch(session.runner.listed)
 
     def _drop_zone(self) -> QWidget:
@@ -87,7 +87,7 @@ class StartPage(Page):
         )
         record, queued = self._interrupted(), session.runner.queued
         if record:
-            self.unfinished.say("info", f"{record.name} was interrupted", "It goes on from its last finished block.")
+            self.unfinished.say("info", f"{record.name} did not finish", "Resume goes on from its last finished block.")
         elif queued and not session.runner.active:
             self.unfinished.say("info", f"The queue holds {plural(len(queued), 'run')}", "Nothing is running now.")
         else:
@@ -104,8 +104,10 @@ class StartPage(Page):
         return panel(row(link, (one_line(str(path.parent), "caption"), 1)))
 
     def _interrupted(self) -> RunRecord | None:
+        """The latest run that was not merely queued or refused, if it is unfinished."""
         records = reversed(self.session.runner.records.values())
-        return next((each for each in records if each.can_resume and (each.started or each.state == "stopped")), None)
+        latest = next((each for each in records if each.started or each.state == "stopped"), None)
+        return latest if latest and latest.can_resume else None
 
     def _choose(self, model: str) -> None:
         self.session.choose_model(model)

@@ -1,7 +1,6 @@
 """Target: where the export must load, and the grid that says whether it will."""
 
 from functools import partial
-from typing import Any
 
 from PySide6.QtWidgets import QWidget
 
@@ -57,11 +56,11 @@ class TargetPage(SetupPage):
         self._explained: tuple[Cell, tuple[Verdict, ...]] | None = None
         self._nonsense = Placeholder("warning", "These settings do not go together", "")
         explanation = card(
-            row((self.verdict, 1), self._weight), (row((self.reasons, 1), (self.fixes, 1), spacing=20), 1), spacing=8
+            row((self.verdict, 1), self._weight), (row((self.reasons, 4), (self.fixes, 5), spacing=20), 1), spacing=8
         )
         self._answer = panel(column(card(self.grid), (explanation, 1), spacing=12))
         settings = card(
-            self.server, rule(), label("Export", "heading"), self.export, STRETCH, title="Server", width=316
+            self.server, rule(), label("Export", "heading"), self.export, STRETCH, title="Server", width=290
         )
         goals = row(label("Goal", "muted"), *(chip for _, chip in self.presets), STRETCH, spacing=8)
         body = column(goals, (row(settings, (self._answer, 1), (self._nonsense, 1), spacing=12), 1), spacing=12)
@@ -118,22 +117,19 @@ class TargetPage(SetupPage):
         heading = "Without a fix" if cell.status == "fixed" else "Why" if cell.troubles else "Layers and their kernels"
         reasons = [_reason(verdict) for verdict in cell.troubles or plan.verdicts]
         restock(self.reasons, label(heading, "caption"), *reasons)
-        restock(self.fixes, label("Fixes and their costs", "caption"), *map(self._fix, cell.fixes))
+        restock(self.fixes, label("Fixes and their costs", "caption"), *map(self._fix, cell.fixes), spacing=5)
         self.fixes.setVisible(bool(cell.fixes))
 
     def _fix(self, fix: Fix) -> QWidget:
         cost = fix.cost + (", on a slower kernel" if fix.speed == "slow" and fix.kind != "slower-kernel" else "")
-        use = button("In use" if fix.applied else "Use", partial(self._use, fix.settings), "chip")
-        use.setCheckable(fix.applied)
-        use.setChecked(fix.applied)
-        use.clicked.connect(partial(use.setChecked, fix.applied))
+        use = (
+            label("In use", "badge")
+            if fix.applied
+            else button("Use this", partial(self.session.change, **fix.settings), "link")
+        )
         use.setAccessibleName(f"{use.text()}: {fix.title}")
-        use.setMinimumWidth(68)
-        words = column(paragraph(fix.title[:1].upper() + fix.title[1:]), paragraph(cost, "heading"), spacing=1)
-        return panel(row((words, 1), column(use, STRETCH)))
-
-    def _use(self, settings: dict[str, Any]) -> None:
-        self.session.change(**settings)
+        what = paragraph(fix.title[:1].upper() + fix.title[1:], "" if fix.applied else "muted")
+        return panel(column(row((one_line(cost, "heading"), 1), use), what, spacing=0))
 
     def _choose(self, cell: Cell) -> None:
         self.session.change(group_size=cell.group_size or "auto", tp=cell.tp)

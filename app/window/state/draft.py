@@ -75,10 +75,10 @@ class Draft:
 
     @cached_property
     def _planned(self) -> Plan | str:
-        if self.architecture is None or self.quantized:
+        if self.model is None or self.architecture is None or self.quantized:
             return ""
         try:
-            return make_plan(self.architecture, self.target)
+            return make_plan(self.architecture, self.target, self.model.headers)
         except Refused as error:
             return str(error)
 
@@ -93,7 +93,7 @@ class Draft:
 
     @cached_property
     def grid(self) -> PlanGrid | None:
-        return plan_grid(self.plan.source, self.target) if self.plan else None
+        return plan_grid(self.plan.source, self.target, self.model.headers) if self.model and self.plan else None
 
     @cached_property
     def budget(self) -> RunBudget | None:

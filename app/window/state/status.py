@@ -26,7 +26,7 @@ class Status(NamedTuple):
 def status(record: RunRecord, summary: RunSummary, paused: bool) -> Status:
     done, total = len(summary.blocks), summary.block_count
     share = done / total if total else 0.0
-    memory = f"Peak memory {describe_bytes(summary.blocks[-1].memory_bytes)}" if done else ""
+    memory = f"{describe_bytes(summary.blocks[-1].memory_bytes)} of memory at most" if done else ""
     after = f" after {done} of {total} blocks" if total else ""
     if record.finished:
         return Status(f"Finished in {duration(record.finished.seconds)}", memory, 1.0, "good")
@@ -34,7 +34,7 @@ def status(record: RunRecord, summary: RunSummary, paused: bool) -> Status:
         word, _, tone = STATES[record.state]
         return Status(word + after, memory, share, tone)
     if paused:
-        return Status("Paused" + after, f"{memory} (still held)" if memory else "", share, "warning")
+        return Status("Paused" + after, "It keeps its memory while paused", share, "warning")
     phase = summary.phase
     if total and done < total:
         eta = summary.blocks[-1].eta_seconds if done else None

@@ -46,7 +46,7 @@ class CellDetail(QWidget):
             self.name.setText(layer.module.replace(".", ".\u200b"))  # lets it wrap
             self.error.set(error_text(layer.error))
             self.plain.set(error_text(layer.rtn_error))
-            self.facts.setText(" ".join(_facts(layer, len(cell.layers))))
+            self.facts.setText("\n".join(_facts(layer, len(cell.layers))))
             self.search.set(layer.search)
             self.tokens.set([each.expert or 0 for each in routed], [each.tokens or 0 for each in routed])
 

@@ -22,6 +22,8 @@ class Chart(QWidget):
         self.plot = self.view.getPlotItem()
         self.plot.hideButtons()
         self.plot.setMouseEnabled(False, False)
+        for side in self._titles:  # once only: with a title in place, this call itself rescales the ticks
+            self.plot.getAxis(side).enableAutoSIPrefix(False)
         self.setAccessibleName(name)
         self.setMinimumHeight(90)
         fill(self.view)
@@ -43,7 +45,6 @@ class Chart(QWidget):
             axis.setPen(theme.colour("outline"))
             axis.setTextPen(theme.colour("muted"))
             axis.setStyle(tickFont=small, maxTickLevel=0, tickLength=0, tickTextOffset=5, hideOverlappingLabels=False)
-            axis.enableAutoSIPrefix(False)
             if title:
                 axis.setLabel(title, **{"color": theme.colours()["muted"], "font-size": f"{small.pointSizeF()}pt"})
         self.plot.showGrid(y=True, alpha=0.35)
@@ -72,10 +73,9 @@ class Bars(Chart):
     def draw(self) -> None:
         self.plot.clear()
         if self.heights:
-            brush = theme.colour("accent")
-            self.plot.addItem(
-                pg.BarGraphItem(x=self.places, height=self.heights, width=self._width * 0.8, brush=brush, pen=brush)
-            )
+            bars = pg.BarGraphItem(x=self.places, height=self.heights, width=self._width * 0.8)
+            bars.setOpts(brush=theme.colour("accent"), pen=pg.mkPen(None))
+            self.plot.addItem(bars)
             self.plot.setYRange(0, max(*self.heights, 1) * 1.15, padding=0)
 
 

@@ -13,6 +13,7 @@ from bitlathe.core.planning.gpus import GPU_NAMES
 from bitlathe.core.project.settings import Job, Settings
 from bitlathe.core.report.settings import setting_label, setting_tip, value_label
 
+LABEL_CHARACTERS = 15  # so that the fields of neighbouring forms line up
 LARGEST = 2**31 - 1  # that a spin box holds
 SUGGESTIONS: dict[str, Sequence[Any]] = {"gpu": GPU_NAMES, "bits": (None,), "column": (None,), "device": ("auto",)}
 
@@ -50,7 +51,9 @@ class Form(QWidget):
         if isinstance(widget, QCheckBox):
             self._rows.addRow(widget)
         else:
-            caption.setMinimumHeight(28)
+            caption.setMinimumSize(
+                max(caption.sizeHint().width(), LABEL_CHARACTERS * caption.fontMetrics().averageCharWidth()), 28
+            )
             self._rows.addRow(caption, widget)
         editor.edited.connect(lambda *_: self.edited.emit(name, editor.read()))
 

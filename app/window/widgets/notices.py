@@ -21,7 +21,8 @@ from bitlathe.app.window.widgets.basics import (
 )
 from bitlathe.app.worker.task import Task
 from bitlathe.core.events import Finding
-from bitlathe.core.report.wording import describe_phase, finding_title, setting_label
+from bitlathe.core.report.settings import setting_label
+from bitlathe.core.report.wording import describe_phase, finding_advice, finding_title
 
 MAX_FINDINGS = 60  # shown as widgets; the report lists them all
 
@@ -33,7 +34,7 @@ class Banner(QFrame):
         super().__init__()
         self.setObjectName("banner")
         self._icon, self.title, self.body = Icon(), one_line("", "heading"), paragraph()
-        layout = row(column(self._icon, STRETCH), (column(self.title, self.body, spacing=2), 1), *actions)
+        layout = row(self._icon, (column(self.title, self.body, spacing=2), 1), *actions)
         layout.setContentsMargins(12, 8, 12, 8)
         self.setLayout(layout)
         self.setSizePolicy(self.sizePolicy().horizontalPolicy(), self.sizePolicy().Policy.Maximum)
@@ -73,7 +74,7 @@ class FindingList(QWidget):
         heading = row((one_line(finding_title(finding), "heading"), 1))
         if (reveal := self._reveal) and finding.setting:
             heading.addWidget(button(f"{setting_label(finding.setting)} ›", lambda: reveal(finding.setting), "link"))
-        advice = [paragraph(finding.advice, "muted")] if finding.advice else []
+        advice = [paragraph(finding_advice(finding), "muted")] if finding.advice else []
         return ticked(finding.severity, panel(column(heading, paragraph(finding.message), *advice, spacing=2)))
 
 

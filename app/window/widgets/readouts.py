@@ -6,7 +6,6 @@ from PySide6.QtCore import Qt, QTimer
 from PySide6.QtWidgets import (
     QApplication,
     QHeaderView,
-    QLineEdit,
     QPlainTextEdit,
     QPushButton,
     QTreeWidget,
@@ -15,7 +14,7 @@ from PySide6.QtWidgets import (
 )
 
 from bitlathe.app.window import theme
-from bitlathe.app.window.widgets.basics import button, column, fill, label, one_line, row, tooltip
+from bitlathe.app.window.widgets.basics import button, column, fill, label, one_line, paragraph, row, tooltip
 
 UNKNOWN = "–"
 
@@ -101,13 +100,10 @@ def copy_button(text: str, content: Callable[[], str], tip: str = "") -> QPushBu
 class CommandLine(QWidget):
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.line = QLineEdit(readOnly=True)
-        self.line.setAccessibleName(name)
+        self.line = paragraph("", "command")
         self.line.setFont(theme.font(fixed=True))
         self.copy = copy_button("Copy", self.line.text)
         self.setLayout(row(label(name, "heading"), (self.line, 1), self.copy))
 
     def set(self, command: str) -> None:
-        if command != self.line.text():
-            self.line.setText(command)
-            self.line.setCursorPosition(0)
+        self.line.setText(command)
