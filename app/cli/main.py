@@ -8,6 +8,7 @@ from bitlathe.app.cli.check import check
 from bitlathe.app.cli.evaluate import evaluate
 from bitlathe.app.cli.generate import generate
 from bitlathe.app.cli.quantize import quantize
+from bitlathe.app.cli.repair import repair
 from bitlathe.app.cli.run import run
 from bitlathe.app.cli.window import WINDOW, demo, window, with_window, worker
 from bitlathe.app.worker.messages import COMMAND
@@ -19,6 +20,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.command()(quantize)
 app.command("eval")(evaluate)
 app.command()(check)
+app.command()(repair)
 app.command()(run)
 app.command()(generate)
 app.command()(demo)

@@ -7,11 +7,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from bitlathe.core.errors import RunFailed
 from bitlathe.core.project.durable import flush_to_disk
 
 SHARD_BYTES = 1 << 29  # a shard is held in memory until it is written
@@ -40,11 +38,8 @@ def write_whole(path: Path, fill: Callable[[Path], object]) -> Path:
         flush_to_disk(partial)
         partial.replace(path)
         flush_to_disk(path.parent)
-    except (OSError, SafetensorError) as error:
+    finally:
         partial.unlink(missing_ok=True)
-        raise RunFailed(
-            f"Could not write {path}: {error}. Free some disk space or check the folder, then run the command again."
-        ) from error
     return path
 
 

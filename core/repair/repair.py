@@ -11,13 +11,14 @@ import torch
 from bitlathe import __version__
 from bitlathe.core.errors import Refused, RunFailed
 from bitlathe.core.events import Event, Finding, Finished, Phase, Started
+from bitlathe.core.failures import explained
 from bitlathe.core.formats import files
 from bitlathe.core.formats.config_file import legacy_keys
 from bitlathe.core.formats.inventory import SIDE_CONFIGS
 from bitlathe.core.formats.layout import quantization_config, serve_line
 from bitlathe.core.formats.reader import Export
 from bitlathe.core.formats.scheme import WHOLE_ROW, Scheme
-from bitlathe.core.models.source import fetch_model
+from bitlathe.core.models.source import cached_model
 from bitlathe.core.planning.units import find_units
 from bitlathe.core.project.output import check_output, staged_output
 from bitlathe.core.project.settings import Job, Target
@@ -40,15 +41,19 @@ def repair(checkpoint: str | Path, output: Path, target: Target, overwrite: bool
     """Streams one block at a time. The output appears only once it has been decoded and compared with the original."""
     began = time.time()
     check_output(output, None, overwrite)
-    _choose_layout(audit(checkpoint, target), target)  # refuse what config.json shows, before any download
-    yield Phase(name="download", detail=str(checkpoint))
-    folder = fetch_model(str(checkpoint))
-    before = audit(folder, target)
-    layout, source = _choose_layout(before, target), Export(folder)
+    before = audit(checkpoint, target)
+    layout = _choose_layout(before, target)  # refuses what config.json shows, before any download
+    if (folder := cached_model(str(checkpoint))) is None:
+        from bitlathe.core.preparation import download  # imports transformers, which a repair does not need
+
+        folder = yield from download(str(checkpoint))
+        before = audit(folder, target)
+        layout = _choose_layout(before, target)
+    source = Export(folder)
     _refuse_reordering(source)
     rewrite = Rewrite(source, layout.scheme, source.architecture.changed(layout.changes), before.engine)
     blocks = len(rewrite.blocks)
-    with staged_output(output, folder, overwrite) as staged:
+    with explained("run the same command again."), staged_output(output, folder, overwrite) as staged:
         yield _started(str(checkpoint), output, overwrite, before, layout, began)
         yield from _announce(before, layout)
         shards = []
