@@ -58,13 +58,6 @@ class Architecture:
         return (*self.towers, *map(self.block_path, self.predictors))
 
     @property
-    def predictor_parameters(self) -> int:
-        """Each layer has a block, a projection, three norms, and its own copies of the embedding and the head."""
-        hidden = self.config.size("hidden_size")
-        own = hidden * (2 * hidden + 3 + 2 * self.config.size("vocab_size"))
-        return sum(own + sum(map(math.prod, self.block_shapes(index).values())) for index in self.predictors)
-
-    @property
     def findings(self) -> tuple[Finding, ...]:
         if self.conversion is None:
             return ()

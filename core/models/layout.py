@@ -77,9 +77,9 @@ def _split(architecture: Architecture, experts: Experts | None, name: str, whole
         held = _STACKED.get(f"{owner}.{leaf}", ())
         if held and len(shape) == 3 and shape[0] == experts.count and shape[1] % len(held) == 0:
             for expert in range(experts.count):
-                for part, projection in enumerate(held):
+                for part, role in enumerate(held):
                     piece = Piece(whole.stored, (shape[1] // len(held), shape[2]), expert, part, len(held))
-                    yield ".".join((*block, experts.names(expert)[projection], "weight")), piece
+                    yield ".".join((*block, experts.names(expert)[role], "weight")), piece
             return
     for in_files, in_transformers in architecture.family.module_names:
         if in_files not in name:  # transformers can also save under the names that it uses in memory

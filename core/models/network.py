@@ -52,7 +52,7 @@ class Network:
         rest = dict(weights)
         if experts := self.architecture.blocks[index].experts:
             path = self.module_path(experts.module)
-            activation = block.get_submodule(path).act_fn
+            activation: Any = block.get_submodule(path).act_fn
             stacks = [
                 [self._cast(rest.pop(f"{name}.weight")) for name in experts.names(e)] for e in range(experts.count)
             ]

@@ -1,5 +1,6 @@
 """A model's tokenizer. Code from its repository runs only with the user's consent."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def load_tokenizer(folder: Path, trust_code: bool = False) -> PreTrainedTokenize
         if build and folder / legacy in vocabularies:
             return build(folder / legacy, settings, _optional(folder / "generation_config.json"))
         # With a config in hand transformers does not read config.json, so consent never reaches the model's code.
-        config = PreTrainedConfig()
+        config: Any = PreTrainedConfig()
         config.model_type = model_type
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=trust_code, local_files_only=True
@@ -52,8 +53,23 @@ def load_tokenizer(folder: Path, trust_code: bool = False) -> PreTrainedTokenize
 
 def write_converted_tokenizer(source_folder: Path, export_folder: Path) -> None:
     """Give a model that is exported as another family a tokenizer that needs no code. Call it after copying files."""
-    if describe(read_document(source_folder / CONFIG)).conversion:
-        load_tokenizer(source_folder).save_pretrained(export_folder, save_jinja_files=False)
+    if not describe(read_document(source_folder / CONFIG)).conversion:
+        return
+    # Not `save_pretrained`: older engines come with releases that know neither its class name nor merges as pairs.
+    tokenizer = load_tokenizer(source_folder)
+    vocabulary = json.loads(tokenizer.backend_tokenizer.to_str())
+    vocabulary["model"]["merges"] = [" ".join(pair) for pair in vocabulary["model"]["merges"]]
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "chat_template": tokenizer.chat_template,
+        "model_max_length": tokenizer.model_max_length,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        **tokenizer.special_tokens_map,
+    }
+    files = {"tokenizer.json": vocabulary, "tokenizer_config.json": settings}
+    for name, document in (files | {"special_tokens_map.json": tokenizer.special_tokens_map}).items():
+        (export_folder / name).write_bytes(json.dumps(document, ensure_ascii=False).encode())
 
 
 def _optional(path: Path) -> dict[str, Any]:

@@ -70,6 +70,8 @@ def _random(name, shape, architecture):
         ):
             gain *= 0.7
             gain[[channel for channel in OUTLIER_CHANNELS if channel < len(gain)]] *= 8
+        if name == architecture.final_norm and architecture.tied:
+            gain[::2] *= -1  # or each token would predict itself, whatever the blocks did
         return gain - architecture.family.norm_offset
     if name == architecture.embedding and not architecture.tied:
         return noise
@@ -91,6 +93,7 @@ def _as_published(tensors, config):
         join("experts.{}.down_proj", experts, "output_linear", torch.stack)
     if model_type == "baichuan":
         join("{}_proj", "qkv", "W_pack")
+        tensors["model.norm.weight"] *= 2.5  # the head's rows are normalised, which would flatten the logits
     if model_type == "qwen":
         join("{}_proj", "qkv", "c_attn")
         for ours, theirs in _QWEN_NAMES.items():

@@ -1,13 +1,17 @@
+import json
 import shutil
 from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from streamed import load_whole
 from tiny import FAMILY_NAMES
 
 from bitlathe.core.errors import Refused, RunFailed
 from bitlathe.core.models.checkpoint import Checkpoint
+from bitlathe.core.pipeline import run
+from bitlathe.core.project.settings import Job
 
 UP = "model.layers.1.mlp.up_proj.weight"
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -129,11 +133,29 @@ def test_a_prediction_layer_is_carried_declared_and_padded_with_the_config(make_
     architecture = checkpoint.architecture
     assert architecture.carried == ("model.layers.2",)
     assert_equal(everything(checkpoint), source.tensors)
-    assert architecture.parameters + architecture.predictor_parameters == sum(map(torch.numel, source.tensors.values()))
     padded = dict(checkpoint.outside(architecture.changed({"moe_intermediate_size": 160})))
     name = "model.layers.2.mlp.shared_experts.down_proj.weight"
     assert_equal(padded[name], torch.nn.functional.pad(source.tensors[name], (0, 64)))
     assert padded["model.layers.2.mlp.experts.3.up_proj.weight"].shape == (160, 256)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma3", "qwen3_vl"])
+def test_every_source_tensor_reaches_the_export(make_source, tmp_path, family):
+    source = make_source(family, num_nextn_predict_layers=int(family == "deepseek_v3"))
+    expected = {**source.tensors, **(as_block_fp8(source) if family == "deepseek_v3" else {})}
+    output = tmp_path / "export"
+    list(run(Job(model=str(source.save(shards=2)), output=output, method="rtn", group_size=64, eval=False)))
+    exported = {name: each for path in output.glob("*.safetensors") for name, each in load_file(path).items()}
+    packed = {name.replace(".qweight", ".weight") for name in exported if name.endswith(".qweight")}
+    assert packed
+    assert_equal(
+        {name: exported[name] for name in expected.keys() - packed},
+        {name: expected[name] for name in expected.keys() - packed},
+    )
+    declared = json.loads((output / "config.json").read_text())["quantization_config"]["modules_to_not_convert"]
+    for module in Checkpoint(source.folder).architecture.carried:
+        assert any(name.startswith(module) for name in declared)
+        assert not any(name.startswith(module) for name in packed)
 
 
 def test_a_tied_head_is_presented_once_however_it_is_stored(make_source):

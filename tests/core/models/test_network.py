@@ -104,6 +104,7 @@ def test_baichuan_13b_equals_a_llama_given_blooms_alibi_and_no_rotation(tmp_path
             getattr(block.self_attn, f"{name}_proj").weight.copy_(rows)
     llama.model.rotary_emb.inv_freq.zero_()
     llama.lm_head.weight /= llama.lm_head.weight.norm(dim=1, keepdim=True)
+    llama.model.norm.weight.copy_(baichuan.tensor("model.norm.weight"))
     length = IDS.shape[1]
     alibi = build_alibi_tensor(torch.ones(1, length), 6, torch.float32)
     mask = (alibi + torch.full((length, length), -torch.inf).triu(1))[None]
