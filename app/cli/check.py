@@ -58,7 +58,7 @@ def _check_source(model: str, document: dict[str, Any], target: Target, as_json:
     headers = local_headers(model, architecture)
     plan = make_plan(architecture, target, headers)
     calibrated = plan.scheme.grid is not None or plan.scheme.static_activations
-    budget = run_budget(plan, Sampling() if calibrated else None)
+    budget = run_budget(plan, Sampling.checked() if calibrated else None)
     if as_json:
         print(json.dumps(_plan_object(plan, budget), indent=2))
     else:

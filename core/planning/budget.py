@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from bitlathe.core.formats.layout import stored_bytes, stored_tensors
 from bitlathe.core.formats.scheme import Scheme
-from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.architecture import Architecture, Shapes
 from bitlathe.core.models.description import Block
 from bitlathe.core.planning.server import Server
 from bitlathe.core.planning.units import Unit, row_extents
@@ -53,9 +53,20 @@ def other_bytes(architecture: Architecture) -> int:
     return sum(PLAIN * math.prod(shape) + HEADER_ENTRY for shape in shapes)
 
 
+def predictor_shapes(architecture: Architecture) -> Shapes:
+    """Each multi-token-prediction layer has a block, a projection, and its own copies of the embedding and the head."""
+    table = architecture.outer_shapes()[architecture.embedding]
+    own = {"eh_proj.weight": (table[1], 2 * table[1]), "embed_tokens.weight": table, "shared_head.head.weight": table}
+    return {
+        f"{architecture.block_path(index)}.{name}": shape
+        for index in architecture.predictors
+        for name, shape in (architecture.block_shapes(index) | own).items()
+    }
+
+
 def prediction_bytes(architecture: Architecture) -> int:
     """Multi-token-prediction layers, which are carried in 16 bit."""
-    return PLAIN * architecture.predictor_parameters
+    return sum(PLAIN * math.prod(shape) for shape in predictor_shapes(architecture).values())
 
 
 def gpu_bytes(architecture: Architecture, server: Server, units: Sequence[Unit]) -> int:

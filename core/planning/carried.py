@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from bitlathe.core.errors import Refused
 from bitlathe.core.formats.names import carried_modules
-from bitlathe.core.models.architecture import Architecture, Shapes
+from bitlathe.core.models.architecture import Architecture
 from bitlathe.core.models.headers import Headers, read_headers
 from bitlathe.core.models.layout import find_pieces
 from bitlathe.core.models.source import cached_model
-from bitlathe.core.planning.budget import FLOAT32, HEADER_ENTRY, PLAIN
+from bitlathe.core.planning.budget import FLOAT32, HEADER_ENTRY, PLAIN, predictor_shapes
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def local_headers(model: str, architecture: Architecture) -> Headers | None:
 
 def find_carried(architecture: Architecture, headers: Headers | None) -> Carried:
     """`architecture` is the padded one. With no headers, a vision tower is known by name only and weighs nothing."""
-    shapes = _predictor_shapes(architecture)
+    shapes = predictor_shapes(architecture)
     wide: set[str] = set()
     if headers and architecture.carried:
         prefixes = tuple(f"{module}." for module in architecture.carried)
@@ -43,14 +43,3 @@ def find_carried(architecture: Architecture, headers: Headers | None) -> Carried
     ]
     size = sum((FLOAT32 if name in wide else PLAIN) * math.prod(shape) + HEADER_ENTRY for name, shape in shapes.items())
     return Carried(carried_modules(architecture) + sorted(linears), size)
-
-
-def _predictor_shapes(architecture: Architecture) -> Shapes:
-    """Each has a block, a projection, and its own copies of the embedding and the head."""
-    table = architecture.outer_shapes()[architecture.embedding]
-    own = {"eh_proj.weight": (table[1], 2 * table[1]), "embed_tokens.weight": table, "shared_head.head.weight": table}
-    return {
-        f"{architecture.block_path(index)}.{name}": shape
-        for index in architecture.predictors
-        for name, shape in (architecture.block_shapes(index) | own).items()
-    }
