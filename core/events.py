@@ -42,6 +42,7 @@ class Started(Record):
     group_size: int | None
     device: str
     dtype: str
+    workers: int = 1
 
 
 class Phase(Record):

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,53 +19,70 @@ from bitlathe.core.formats.files import block_shard
 from bitlathe.core.formats.layout import serve_command
 from bitlathe.core.formats.reader import Export
 from bitlathe.core.formats.writer import finish_export
-from bitlathe.core.methods.step import BlockResult
-from bitlathe.core.models.network import Network
+from bitlathe.core.launch import assembled
+from bitlathe.core.methods.step import BlockResult, Step
 from bitlathe.core.preparation import Prepared, prepare
 from bitlathe.core.project.log import logged
 from bitlathe.core.project.output import LOG_NAME, check_output, claimed_work_folder, publish
 from bitlathe.core.project.settings import Job
-from bitlathe.core.project.workfolder import Progress, WorkFolder, only_tidying_left
-from bitlathe.core.streaming import first_states, quantize_blocks, read_block, stepper_for
+from bitlathe.core.project.workfolder import Progress, WorkFolder, damaged, only_tidying_left
+from bitlathe.core.streaming import engine_for, first_states, quantize_blocks, read_block
+from bitlathe.core.team import Team
 
 
 def run(job: Job) -> Iterator[Event]:
-    """Raises Refused before any work, or RunFailed during it."""
+    """Raises Refused before any work, or RunFailed during it. Under torchrun, only the first rank has events."""
     job = job.model_copy(update={"output": job.output.expanduser().resolve()})
+    with assembled(job) as (team, mine):
+        if team.leads:
+            yield from _lead(job, mine, team)
+        else:
+            assist(mine, team)
+
+
+def assist(job: Job, team: Team) -> None:
+    """Do one worker's share of the blocks. The leader reports and writes."""
+
+    def share() -> Iterator[Event]:
+        prepared = yield from prepare(job)
+        with explained(), tuned(job.threads or torch.get_num_threads()):
+            yield from quantize_blocks(prepared, team, None)
+
+    deque(share(), maxlen=0)
+
+
+def _lead(job: Job, mine: Job, team: Team) -> Iterator[Event]:
     overwrite = job.overwrite or only_tidying_left(job.output)
     check_output(job.output, None, overwrite)
-    prepared = yield from prepare(job)
+    prepared = yield from prepare(mine)
     check_output(job.output, prepared.checkpoint.folder, overwrite)
     with explained(), claimed_work_folder(job.output) as folder:
-        work = WorkFolder(folder, prepared.fresh_progress())
+        work = WorkFolder(folder, prepared.fresh_progress(team.size))
         if work.published and (job.output / LOG_NAME).exists():
             yield from map(parse_event, (job.output / LOG_NAME).read_bytes().splitlines())
             return
         check_output(job.output, None, job.overwrite)
-        with tuned(job.threads or work.progress.batching.threads):
-            for event in logged(_work(prepared, work), folder / LOG_NAME):
-                if isinstance(event, Finished):
-                    finished = event
-                else:
+        same_team = len(work.progress.lengths) == team.size
+        with tuned(mine.threads or (work.progress.batching.threads if same_team else torch.get_num_threads())):
+            for event in logged(_work(job, prepared, team, work), folder / LOG_NAME):
+                if not isinstance(event, Finished):
                     yield event
         shutil.copyfile(folder / LOG_NAME, work.staged / LOG_NAME)
         publish(folder, job.output, job.overwrite)
         work.close()
-    yield finished
+    yield event  # Finished, now that it is true
 
 
-def _work(prepared: Prepared, work: WorkFolder) -> Iterator[Event]:
-    job, plan, began = prepared.job, prepared.plan, time.monotonic() - work.progress.seconds
+def _work(job: Job, prepared: Prepared, team: Team, work: WorkFolder) -> Iterator[Event]:
+    plan, began = prepared.plan, time.monotonic() - work.progress.seconds
     if not all(block_shard(work.staged, index).is_file() for index in range(work.progress.blocks_done)):
-        raise work.damaged("a finished block's weights are missing")
+        raise damaged(work.path, "a finished block's weights are missing")
     with explained():
-        yield _started(prepared, work.progress)
+        yield _started(job, prepared, work.progress, team)
         yield from prepared.findings
-        yield from _changed_machine(prepared, work.progress)
-        if (dtype := getattr(torch, work.progress.dtype)) != prepared.network.dtype:
-            prepared.network = Network(plan.architecture, prepared.network.device, dtype)
+        yield from _changed_machine(prepared, work.progress, team)
         yield from work.finished_events()
-        yield from quantize_blocks(prepared, work)
+        yield from quantize_blocks(prepared, team, work)
 
         yield Phase(name="export")
         finish_export(work.staged, plan, prepared.checkpoint)
@@ -88,34 +106,28 @@ def _work(prepared: Prepared, work: WorkFolder) -> Iterator[Event]:
 
 def try_block(job: Job) -> Iterator[Event]:
     """Quantize the first block of the commonest kind and keep nothing, to learn the time, the memory and the loss."""
-    prepared = yield from prepare(job)
+    prepared = yield from prepare(job.model_copy(update={"device": job.device.split(",")[0].strip()}))
     progress, blocks = prepared.fresh_progress(), prepared.plan.architecture.blocks
     index = blocks.index(max(dict.fromkeys(blocks), key=blocks.count))
     with explained(), tuned(progress.batching.threads), TemporaryDirectory(prefix="bitlathe-") as scratch:
-        yield _started(prepared, progress)
+        yield _started(job, prepared, progress, Team())
         yield from prepared.findings
-        stepper = stepper_for(prepared, progress.batching)
-        states = first_states(prepared, Path(scratch, "0"))
-        for earlier in range(index if states else 0):
-            assert states
-            states = stepper.pass_through(
-                earlier, read_block(prepared, earlier), states, Path(scratch, str(earlier + 1))
-            )
+        states = first_states(prepared, Team(), Path(scratch, "states"), index)
         yield Phase(name="quantize", detail=f"block {index + 1}", total=1)
         began = time.monotonic()
-        steps = stepper.step(index, read_block(prepared, index), states, Path(scratch, "out"))
-        yield from (step for step in steps if not isinstance(step, BlockResult))
+        steps = Step(engine_for(prepared, progress.batching, Team()), index, read_block(prepared, index))
+        yield from (step for step in steps.run(states, Path(scratch, "next")) if not isinstance(step, BlockResult))
         seconds, memory = time.monotonic() - began, peak_memory(prepared.network.device)
     eta = seconds * (len(blocks) - 1)
     yield BlockDone(block=index, blocks=len(blocks), seconds=seconds, eta_seconds=eta, memory_bytes=memory)
 
 
-def _started(prepared: Prepared, progress: Progress) -> Started:
+def _started(job: Job, prepared: Prepared, progress: Progress, team: Team) -> Started:
     plan = prepared.plan
     return Started(
         release=__version__,
         time=time.time(),
-        job=prepared.job,
+        job=job,
         family=plan.source.family.title,
         blocks=len(plan.source.blocks),
         resumed_blocks=progress.blocks_done,
@@ -123,17 +135,17 @@ def _started(prepared: Prepared, progress: Progress) -> Started:
         group_size=plan.scheme.grid.group_size if plan.scheme.grid else None,
         device=str(prepared.network.device),
         dtype=progress.dtype,
+        workers=team.size,
     )
 
 
-def _changed_machine(prepared: Prepared, progress: Progress) -> Iterator[Finding]:
-    threads = progress.batching.threads
-    before = progress.device, threads, progress.release
-    if before != (prepared.network.device.type, prepared.job.threads or threads, __version__):
+def _changed_machine(prepared: Prepared, progress: Progress, team: Team) -> Iterator[Finding]:
+    before = progress.device, len(progress.lengths), progress.batching.threads, progress.release
+    if before != (prepared.network.device.type, team.size, torch.get_num_threads(), __version__):
         message = (
-            f"This run began on {progress.device} with {threads} threads under bitlathe {progress.release}. "
+            "This run was going on {} with {} worker(s) of {} thread(s), under bitlathe {}. "
             "Its result will be as good, but not the same bytes as an unbroken run's."
-        )
+        ).format(*before)
         yield Finding(code="resumed-elsewhere", severity="info", message=message)
 
 

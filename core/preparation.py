@@ -46,7 +46,7 @@ class Prepared:
         """Of what stays unquantized. Servers run a float32 model in 16 bit anyway."""
         return torch.float16 if self.plan.source.dtype == "float16" else torch.bfloat16
 
-    def fresh_progress(self) -> Progress:
+    def fresh_progress(self, workers: int = 1) -> Progress:
         device = self.network.device
         on_gpu = device.type == "cuda"
         # From the GPU's size, not what is free just now, so that the same job gives the same bytes.
@@ -57,7 +57,7 @@ class Prepared:
             batching=Batching(tokens=16384 if on_gpu else 2048, expert_bytes=expert_bytes, threads=threads),
             device=device.type,
             dtype=dtype_name(self.network.dtype),
-            lengths=[len(ids) for ids in self.samples],
+            lengths=[[len(ids) for ids in self.samples[rank::workers]] for rank in range(workers)],
         )
 
     def _inputs(self) -> Inputs:
@@ -142,7 +142,8 @@ def _require_loadable(plan: Plan) -> None:
     if not plan.loads:
         errors = [finding for finding in plan.findings if finding.severity == "error"]
         more = f" `bitlathe check` lists {len(errors) - 1} more like it." if len(errors) > 1 else ""
-        raise Refused(f"The export would not load. {errors[0].message} {errors[0].advice}".rstrip() + more)
+        where = f", because of {errors[0].module}" if errors[0].module else ""
+        raise Refused(f"The export would not load{where}. {errors[0].message} {errors[0].advice}".rstrip() + more)
 
 
 def _too_long(architecture: Architecture, length: int) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """The loop over blocks: read, solve, write, drop. Reading and writing go on beside the arithmetic."""
 
+import shutil
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,62 +10,76 @@ import torch
 from torch import Tensor
 
 from bitlathe.core.devices import MIB, peak_memory
+from bitlathe.core.errors import Refused
 from bitlathe.core.events import BlockDone, Event, Phase
 from bitlathe.core.formats.writer import write_block
+from bitlathe.core.methods.refit import quantized_twin
 from bitlathe.core.methods.solver import METHODS
-from bitlathe.core.methods.step import BlockResult, Stepper
+from bitlathe.core.methods.step import BlockResult, Engine, Step
+from bitlathe.core.models.network import Network
 from bitlathe.core.models.padding import pad_block
-from bitlathe.core.models.states import States, embedded
+from bitlathe.core.models.states import States, advanced, embedded, reshared
 from bitlathe.core.preparation import Prepared
-from bitlathe.core.project.workfolder import Batching, Progress, WorkFolder
+from bitlathe.core.project.durable import flush_to_disk
+from bitlathe.core.project.output import STAGED_NAME
+from bitlathe.core.project.workfolder import Batching, Progress, WorkFolder, damaged, states_path
+from bitlathe.core.team import Team
 
 READ_AHEAD_PARAMETERS = 128 * MIB  # on a CPU, a larger block would cost more in memory than it saves in time
 
 
-def quantize_blocks(prepared: Prepared, work: WorkFolder) -> Iterator[Event]:
-    """From the first unfinished block on. A block's BlockDone comes once it is safely on disk."""
-    progress, plan = work.progress, prepared.plan
+def quantize_blocks(prepared: Prepared, team: Team, work: WorkFolder | None) -> Iterator[Event]:
+    """From the first unfinished block on. Only the leader has `work`; its BlockDone comes once a block is on disk."""
+    plan, (progress, folder) = prepared.plan, _briefing(prepared, team, work)
     blocks = range(progress.blocks_done, len(plan.architecture.blocks))
-    stepper = stepper_for(prepared, progress.batching.model_copy())
-    states = _saved_states(prepared, work) if progress.blocks_done else first_states(prepared, work.states(0))
+    engine = engine_for(prepared, progress.batching.model_copy(), team)
+    states = _starting_states(prepared, team, progress, folder) if blocks else None
     sizes = [sum(linear.parameters for linear in block.linears) for block in plan.architecture.blocks]
     read_ahead = prepared.network.device.type == "cuda" or max(sizes) < READ_AHEAD_PARAMETERS
     seconds: dict[int, float] = {}
 
-    def save(result: BlockResult, progress: Progress, events: list[Event], done: BlockDone) -> BlockDone:
-        write_block(work.staged, plan, done.block, result.plain, result.quantized)
-        work.commit(progress, [*events, done])
-        return done
+    def save(work: WorkFolder, result: BlockResult, progress: Progress, events: list[Event]) -> Event:
+        write_block(work.staged, plan, progress.blocks_done - 1, result.plain, result.quantized)
+        _flush(result.states)
+        work.commit(progress, events)
+        return events[-1]
 
     with ThreadPoolExecutor(2) as disk:
         coming: Future[dict[str, Tensor]] | None = None
-        saving: list[Future[BlockDone]] = []
+        saving: list[Future[Event]] = []
         for index in blocks:
             yield Phase(name="quantize", detail=f"block {index + 1} of {blocks.stop}", done=index, total=blocks.stop)
             began = time.monotonic()
-            weights = coming.result() if coming else read_block(prepared, index)
+            steps = Step(engine, index, coming.result() if coming else read_block(prepared, index))
             coming = disk.submit(read_block, prepared, index + 1) if read_ahead and index + 1 in blocks else None
             events: list[Event] = []
-            for step in stepper.step(index, weights, states, work.states(index + 1)):
+            for step in steps.run(states, states_path(folder, index + 1, team.rank, team.size)):
                 while saving:
                     yield saving.pop().result()
                 if not isinstance(step, BlockResult):
                     events.append(step)
                     yield step
             assert isinstance(step, BlockResult)
-            states, seconds[index] = step.states, time.monotonic() - began
-            progress = progress.after_block(seconds[index], stepper.batching, states.lengths if states else [])
-            eta, memory = _eta(seconds, sizes), peak_memory(prepared.network.device)
-            done = BlockDone(
-                block=index, blocks=blocks.stop, seconds=seconds[index], eta_seconds=eta, memory_bytes=memory
-            )
-            saving.append(disk.submit(save, step, progress, events, done))
-            del weights, step
+            states = step.states
+            if not work:
+                _flush(states)
+            reports = team.collect((list(states.lengths) if states else [], peak_memory(prepared.network.device)))
+            lengths, peaks = map(list, zip(*reports, strict=True))
+            seconds[index] = took = time.monotonic() - began
+            if work:
+                progress, eta = progress.after_block(took, engine.batching, lengths), _eta(seconds, sizes)
+                done = BlockDone(
+                    block=index, blocks=blocks.stop, seconds=took, eta_seconds=eta, memory_bytes=max(peaks)
+                )
+                saving.append(disk.submit(save, work, step, progress, [*events, done]))
+            del steps, step
         yield from (each.result() for each in saving)
+    team.ended = True
 
 
-def stepper_for(prepared: Prepared, batching: Batching) -> Stepper:
-    return Stepper(prepared.plan, METHODS[prepared.job.chosen_method], prepared.network, batching, prepared.plain_dtype)
+def engine_for(prepared: Prepared, batching: Batching, team: Team) -> Engine:
+    method = METHODS[prepared.job.chosen_method]
+    return Engine(prepared.plan, method, prepared.network, batching, prepared.plain_dtype, team)
 
 
 def read_block(prepared: Prepared, index: int) -> dict[str, Tensor]:
@@ -74,21 +89,56 @@ def read_block(prepared: Prepared, index: int) -> dict[str, Tensor]:
     return weights
 
 
-def first_states(prepared: Prepared, path: Path) -> States | None:
+def first_states(prepared: Prepared, team: Team, path: Path, block: int = 0) -> States | None:
+    """This worker's samples as they enter `block` of the original model, with nothing quantized yet."""
     if not prepared.samples:
         return None
-    table = prepared.checkpoint.tensor(prepared.plan.source.embedding)
-    return embedded(path, prepared.network, table, prepared.samples)
-
-
-def _saved_states(prepared: Prepared, work: WorkFolder) -> States | None:
-    if not prepared.samples:
-        return None
-    progress, width = work.progress, prepared.plan.source.config.size("hidden_size")
-    states = States(work.states(progress.blocks_done), progress.lengths, width, getattr(torch, progress.dtype))
-    if not states.is_whole:
-        raise work.damaged("its hidden states are missing or cut short")
+    network, table = prepared.network, prepared.checkpoint.tensor(prepared.plan.source.embedding)
+    states = embedded(path, network, table, team.mine(prepared.samples))
+    for index in range(block):
+        built, after = network.build_block(index, read_block(prepared, index)), path.with_suffix(f".{index}")
+        states = advanced(network, index, built, states, after, prepared.job.seq_len)
+    if METHODS[prepared.job.chosen_method].refits:
+        shutil.copyfile(states.path, quantized_twin(states).path)
     return states
+
+
+def _briefing(prepared: Prepared, team: Team, work: WorkFolder | None) -> tuple[Progress, Path]:
+    """The leader's progress and folder, which every worker must see with the same inputs."""
+    progress, folder = next(filter(None, team.collect(work and (work.progress, work.path))))
+    if not work and not (folder / STAGED_NAME).is_dir():
+        raise Refused(f"{folder} is not visible here. Put the output on a file system that all machines share.")
+    if not work and progress.inputs != prepared.fresh_progress().inputs:
+        raise Refused("The model, settings or calibration data differ from the first worker's. Give all the same.")
+    if (dtype := getattr(torch, progress.dtype)) != prepared.network.dtype:
+        prepared.network = Network(prepared.plan.architecture, prepared.network.device, dtype)
+    return progress, folder
+
+
+def _starting_states(prepared: Prepared, team: Team, progress: Progress, folder: Path) -> States | None:
+    path = states_path(folder, progress.blocks_done, team.rank, team.size)
+    if not (progress.blocks_done and prepared.samples):
+        return first_states(prepared, team, path)
+    width, size = prepared.plan.source.config.size("hidden_size"), len(progress.lengths)
+    parts = [
+        States(states_path(folder, progress.blocks_done, rank, size), lengths, width, prepared.network.dtype)
+        for rank, lengths in enumerate(progress.lengths)
+    ]
+    twins = [quantized_twin(part) for part in parts if METHODS[prepared.job.chosen_method].refits]
+    if not all(part.is_whole for part in parts + twins):
+        raise damaged(folder, "its hidden states are missing or cut short")
+    if size == team.size:
+        return parts[team.rank]
+    states = reshared(parts, team.rank, team.size, path)
+    if twins:
+        reshared(twins, team.rank, team.size, quantized_twin(states).path)
+    return states
+
+
+def _flush(states: States | None) -> None:
+    for each in (states, quantized_twin(states)) if states else ():
+        if each.path.exists():
+            flush_to_disk(each.path)
 
 
 def _eta(seconds: dict[int, float], sizes: list[int]) -> float | None:

@@ -26,6 +26,7 @@ app.command()(generate)
 app.command()(demo)
 app.command(WINDOW, hidden=True)(window)
 app.command(COMMAND, hidden=True)(worker)
+app.command(RANK_COMMAND, hidden=True)(rank)
 
 
 def main() -> None:

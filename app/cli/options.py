@@ -47,8 +47,9 @@ _OPTIONS = {
     "chat_template": _option(bool, "--chat-template/--no-chat-template", None, "Format chats as the model expects."),
     "skip_bad_rows": _option(bool, "--skip-bad-rows", None, "Leave out rows that cannot be read, and count them."),
     "trust_tokenizer_code": _option(bool, "--trust-tokenizer-code", None, "Let the model's own tokenizer code run."),
-    "device": _option(str, "--device", "D", "auto, cpu, cuda or cuda:N."),
-    "threads": _option(int | None, "--threads", "N", "CPU threads; by default one for each core."),
+    "device": _option(str, "--device", "D", "auto, cpu, cuda or cuda:N; to quantize, also a list with commas."),
+    "workers": _option(int, "--workers", "N", "Processes that share the work, with one GPU each."),
+    "threads": _option(int | None, "--threads", "N", "CPU threads for each worker; by default all cores are used."),
     "eval": _option(bool, "--eval/--no-eval", None, "Score the export against the original at the end."),
     "overwrite": _option(bool, "--overwrite", None, "Replace an earlier export, once the new one is whole."),
 }

@@ -1,5 +1,6 @@
 """A run as the terminal shows it."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -20,6 +21,8 @@ STYLES = {"info": "cyan", "warning": "yellow", "error": "bold red"}
 
 def follow(events: Iterable[Event], log: Path | None = None) -> None:
     """Show progress on standard error and the result on standard output, and copy the events to `log`."""
+    if os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK") != "0":
+        log = None  # under torchrun, the first rank writes it
     if log is not None:
         events = logged(events, log)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -63,10 +66,11 @@ def describe_scores(scores: Scores) -> str:
 
 def _heading(event: Started) -> str:
     group = f", group {event.group_size}" if event.group_size else ""
+    workers = f", with {event.workers} workers" if event.workers > 1 else ""
     resumed = f" Resuming after block {event.resumed_blocks}." if event.resumed_blocks else ""
     return (
         f"{event.family}, {event.blocks} blocks, to {event.job.format}{group} for TP {event.job.tp} "
-        f"by {event.method}, on {event.device} in {event.dtype}.{resumed}"
+        f"by {event.method}, on {event.device} in {event.dtype}{workers}.{resumed}"
     )
 
 

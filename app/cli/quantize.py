@@ -1,11 +1,13 @@
 """`bitlathe quantize`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from bitlathe.app.cli.options import EVERY, EventsFile, with_settings
+from bitlathe.core.errors import BitlatheError
 from bitlathe.core.project.settings import Job
 
 
@@ -22,3 +24,13 @@ def quantize(
     from bitlathe.core.pipeline import run
 
     follow(run(job), events)
+
+
+def rank() -> None:
+    """One of the workers that `--workers` starts."""
+    from bitlathe.core.launch import joined, orders
+    from bitlathe.core.pipeline import assist
+
+    job, number, size, meeting = orders()
+    with suppress(BitlatheError), joined(job, number, size, meeting) as team:  # the leader reports it
+        assist(job, team)

@@ -33,7 +33,7 @@ class _Stream:
 
     def advance(self, index: int) -> None:
         block, before = self._network.build_block(index, self._model.block(index)), self._states
-        self._states = advanced(before, self._network, index, block, BATCH_TOKENS, before.path.with_suffix(f".{index}"))
+        self._states = advanced(self._network, index, block, before, before.path.with_suffix(f".{index}"), BATCH_TOKENS)
         before.path.unlink()
 
     def log_probabilities(self) -> Iterator[Tensor]:

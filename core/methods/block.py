@@ -10,43 +10,49 @@ from torch import Tensor
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.events import Event, LayerDone
 from bitlathe.core.formats.fp8.rounding import round_unit
+from bitlathe.core.formats.scheme import Grid
 from bitlathe.core.formats.weights import IntWeight, QuantizedWeight
 from bitlathe.core.methods.awq import Curve, search_scales
 from bitlathe.core.methods.findings import BlockFindings
 from bitlathe.core.methods.grids import round_to_nearest
 from bitlathe.core.methods.losses import relative_errors
 from bitlathe.core.methods.metric import damped, damping_for
+from bitlathe.core.methods.refit import corrections
 from bitlathe.core.methods.scaled import ScaledBlock, for_expert, source_rows
 from bitlathe.core.methods.solver import Method
 from bitlathe.core.methods.statistics import Statistics
 from bitlathe.core.models.description import EXPERT, Feed
 from bitlathe.core.planning.plan import Plan
+from bitlathe.core.team import Team
 
 SEARCH_ROWS = 384
+Targets = dict[str, Tensor]  # unscaled float32 weights to be approximated, by module, in the order of their rows
 
 
 class BlockSolver:
-    """Collects one block's result in `scaled` and `quantized`. A call can be repeated after running out of memory."""
+    """Collects one block's scales and quantized weights. A call can be repeated after running out of memory."""
 
     def __init__(self, plan: Plan, index: int, method: Method, weights: Mapping[str, Tensor], dtype: torch.dtype):
-        self._plan, self._index, self._method = plan, index, method
+        self._scheme, self._grid, self._index, self._method = plan.scheme, plan.scheme.grid, index, method
         self._path = plan.architecture.block_path(index)
-        self._block = plan.architecture.blocks[index]
-        self._linears = {each.name: each for each in self._block.linears if plan.quantizes(index, each.unit)}
-        self._curves: dict[str, Curve] = {}
+        linears = plan.architecture.blocks[index].linears
+        self._linears = {each.name: each for each in linears if plan.quantizes(index, each.unit)}
         self._findings = BlockFindings(self._path, index)
-        self.scaled = ScaledBlock(weights, plan.architecture.family.norm_offset, dtype)
+        self._scaled = ScaledBlock(weights, plan.architecture.family.norm_offset, dtype)
+        self._device = next(iter(weights.values())).device
+        self._curves: dict[str, Curve] = {}
+        self._new_folds: list[tuple[Feed, Tensor, Curve]] = []
+        self._shared: set[str] = set()
         self.quantized: dict[str, QuantizedWeight] = {}
 
-    @property
-    def has_experts(self) -> bool:
-        return any(linear.kind == "expert" for linear in self._linears.values())
+    def quantizes(self, feed: Feed) -> bool:
+        return any(reader in self._linears for reader in feed.readers)
 
     def scale(self, feed: Feed, statistics: Statistics, experts: Sequence[int] = ()) -> None:
         """Search and fold the scales of one feed, or of that feed in each of `experts`."""
-        feeds, grid = [for_expert(feed, e) for e in experts] or [feed], self._plan.scheme.grid
+        feeds = [for_expert(feed, e) for e in experts] or [feed]
         readers = [self._linears[name] for name in feed.readers if name in self._linears]
-        if not (readers and grid and self._method.scales):
+        if not (readers and self._grid and self._method.scales):
             return
         metric = damped(statistics)
         if experts:
@@ -56,35 +62,35 @@ class BlockSolver:
             samples = [self._sample(linear.names, SEARCH_ROWS // len(readers)) for linear in readers]
             rows = torch.cat([each / (each @ metric[0] * each).sum().sqrt().clamp(min=1e-30) for each in samples])[None]
         ties = feed.rows and source_rows(feed.rows, rows.shape[-1], rows.device)
-        search = search_scales(rows, self._method.importance(metric), grid, ties)
-        for each, scales, curve in zip(feeds, search.scales, search.curves, strict=True):
-            self.scaled.fold(each, scales)
-            self._curves.update(dict.fromkeys(each.readers, curve))
+        search = search_scales(rows, self._method.importance(metric), self._grid, ties)
+        for each, scales, curve in zip(feeds, search.scales.cpu(), search.curves, strict=True):
+            self._fold(each, scales, curve)
+            self._new_folds.append((each, scales.clone(), curve))
 
     def solve(self, feed: Feed, statistics: Statistics | None, experts: Sequence[int] = ()) -> Iterator[Event]:
         """Quantize the feed's dense readers, or its readers in each of `experts`."""
         patterns = [name for name in feed.readers if name in self._linears and (EXPERT in name) == bool(experts)]
         if not patterns:
             return
-        batch = [[name.replace(EXPERT, str(e)) for name in patterns] for e in experts] or [patterns]
-        if self._plan.scheme.grid is None:
-            results, extras = self._round_fp8(patterns, batch, statistics), [0.0] * len(batch)
+        names = [[name.replace(EXPERT, str(e)) for name in patterns] for e in experts] or [patterns]
+        batch = [{name: self._scaled.original[f"{name}.weight"].float() for name in entry} for entry in names]
+        if self._grid:
+            results, extras = self._solve_integers(batch, statistics, self._grid)
         else:
-            results, extras = self._solve_integers(batch, statistics)
-        for entry, (names, weights, extra) in enumerate(zip(batch, results, extras, strict=True)):
-            moments = statistics.moments[entry] if statistics else None
+            results, extras = self._round_fp8(patterns, batch, statistics), [0.0] * len(batch)
+        for entry, (targets, weights, extra) in enumerate(zip(batch, results, extras, strict=True)):
+            moments, tokens = (statistics.moments[entry], statistics.tokens[entry]) if statistics else (None, None)
             if extra != 0:
-                yield self._findings.hard_to_factor(names[0], extra)
-            for pattern, name, weight in zip(patterns, names, weights, strict=True):
-                error, rtn_error = self._errors(name, weight, moments)
+                yield self._findings.hard_to_factor(names[entry][0], extra)
+            for pattern, (name, target), weight in zip(patterns, targets.items(), weights, strict=True):
+                error, rtn_error = self._errors(name, target, weight, moments)
                 if not error < torch.inf:
                     weight, (error, rtn_error) = self._fall_back(name, moments)
                     yield self._findings.solve_not_finite(name)
-                self.quantized[name] = _on_cpu(weight)
-                tokens = statistics.tokens[entry] if statistics else None
+                self.quantized[name] = _moved(weight, torch.device("cpu"))
                 damping = None
                 if tokens is not None and self._method.compensates and extra is not None:
-                    damping = damping_for(tokens, self._linears[pattern].columns) + extra
+                    damping = damping_for(tokens, target.shape[1]) + extra
                 yield LayerDone(
                     module=f"{self._path}.{name}",
                     block=self._index,
@@ -97,52 +103,83 @@ class BlockSolver:
                     damping=damping,
                 )
 
+    def share(self, team: Team, *, leader_only: bool = False) -> None:
+        """Exchange what has been scaled and solved since the last call."""
+        news = self._new_folds, {name: each for name, each in self.quantized.items() if name not in self._shared}
+        for rank, (folds, quantized) in enumerate(team.gather(news) if leader_only else team.collect(news)):
+            if rank != team.rank:
+                for fold in folds:
+                    self._fold(*fold)
+                self.quantized |= quantized
+        self._new_folds, self._shared = [], set(self.quantized)
+
+    def effective(self, name: str) -> Tensor:
+        """What a quantized weight amounts to in the unscaled block."""
+        return self._scaled.unscaled(name, _moved(self.quantized[name], self._device).dequantize())
+
+    def plain(self) -> dict[str, Tensor]:
+        """The block's other tensors, as they are to be stored."""
+        plain = {name: tensor.cpu() for name, tensor in self._scaled.plain(self.quantized).items()}
+        for name, tensor in plain.items():
+            if not tensor.isfinite().all():
+                raise RunFailed(f"{self._path}.{name} overflows 16 bits once rescaled. Use --method gptq.")
+        return plain
+
+    def _fold(self, feed: Feed, scales: Tensor, curve: Curve) -> None:
+        self._scaled.fold(feed, scales.to(self._device))
+        self._curves.update(dict.fromkeys(feed.readers, curve))
+
     def _sample(self, modules: Sequence[str], count: int) -> Tensor:
         """About `count` unscaled rows, evenly spread over these modules."""
-        weights = [self.scaled.original[f"{module}.weight"] for module in modules]
+        weights = [self._scaled.original[f"{module}.weight"] for module in modules]
         step = max(1, sum(map(len, weights)) // count)
         return torch.cat([weight[::step] for weight in weights]).float()
 
     def _solve_integers(
-        self, batch: list[list[str]], statistics: Statistics | None
+        self, batch: list[Targets], statistics: Statistics | None, grid: Grid
     ) -> tuple[list[list[QuantizedWeight]], Sequence[float | None]]:
-        assert self._plan.scheme.grid
-        weight = torch.stack([torch.cat([self.scaled.weight(name) for name in names]) for names in batch])
+        """Where the statistics show a drift, the targets in `batch` are first moved to make up for it."""
         metric = None
         if statistics:
             metric = damped(statistics)
-            for matrix, names in zip(metric, batch, strict=True):
-                if (scales := self.scaled.column_scales(names[0])) is not None:
+            if drift := statistics.drift:
+                for targets, fitted in zip(batch, corrections(statistics, drift, metric), strict=True):
+                    targets.update({n: w + (fitted if drift.of_output else w @ fitted) for n, w in targets.items()})
+            for matrix, targets in zip(metric, batch, strict=True):
+                if (scales := self._scaled.column_scales(next(iter(targets)))) is not None:
                     matrix.div_(scales).div_(scales[:, None])
-        solved, extras = self._method.solve(weight, metric, self._plan.scheme.grid)
-        sizes = [len(self.scaled.original[f"{name}.weight"]) for name in batch[0]]
+        weight = torch.stack([torch.cat([self._scaled.weight(*each) for each in targets.items()]) for targets in batch])
+        solved, extras = self._method.solve(weight, metric, grid)
+        sizes = [len(target) for target in batch[0].values()]
         entries = zip(solved.codes, solved.scales, solved.zeros, strict=True)
         parts = (zip(*(tensor.split(sizes) for tensor in entry), strict=True) for entry in entries)
-        return [[IntWeight(c, s, z, solved.bits) for c, s, z in entry] for entry in parts], extras
+        # Copies, since a view would take its whole batch along to another worker.
+        return [[IntWeight(c.clone(), s.clone(), z.clone(), grid.bits) for c, s, z in each] for each in parts], extras
 
     def _round_fp8(
-        self, patterns: list[str], batch: list[list[str]], statistics: Statistics | None
+        self, patterns: list[str], batch: list[Targets], statistics: Statistics | None
     ) -> list[list[QuantizedWeight]]:
         results: list[list[QuantizedWeight]] = [[] for _ in batch]
-        for entry, names in enumerate(batch):
-            for _, unit in groupby(zip(patterns, names, strict=True), lambda pair: self._linears[pair[0]].unit):
-                weights = [self.scaled.weight(name) for _, name in unit]
-                results[entry] += round_unit(
-                    self._plan.scheme, weights, statistics.peaks[entry] if statistics else None
-                )
+        for entry, targets in enumerate(batch):
+            peak = statistics.peaks[entry] if statistics else None
+            pairs = zip(patterns, targets.values(), strict=True)
+            for _, unit in groupby(pairs, lambda pair: self._linears[pair[0]].unit):
+                results[entry] += round_unit(self._scheme, [weight for _, weight in unit], peak)
         return results
 
-    def _errors(self, name: str, weight: QuantizedWeight, moments: Tensor | None) -> tuple[float, float]:
-        original, grid = self.scaled.original[f"{name}.weight"].float(), self._plan.scheme.grid
-        result = self.scaled.unscaled(name, weight.dequantize())
-        plain = round_to_nearest(original, grid).dequantize() if grid and self._method != Method() else result
-        error, rtn_error = relative_errors(original, result, plain, moments).tolist()
+    def _errors(
+        self, name: str, target: Tensor, weight: QuantizedWeight, moments: Tensor | None
+    ) -> tuple[float, float]:
+        result = self._scaled.unscaled(name, weight.dequantize())
+        plain = round_to_nearest(target, self._grid).dequantize() if self._grid and self._method != Method() else result
+        error, rtn_error = relative_errors(target, result, plain, moments).tolist()
         return error, error if plain is result else rtn_error
 
     def _fall_back(self, name: str, moments: Tensor | None) -> tuple[QuantizedWeight, tuple[float, float]]:
-        if grid := self._plan.scheme.grid:
-            weight = round_to_nearest(self.scaled.weight(name), grid)
-            if (errors := self._errors(name, weight, moments))[0] < torch.inf:
+        if self._grid:
+            weight = round_to_nearest(self._scaled.weight(name), self._grid)
+            errors = self._errors(name, self._scaled.original[f"{name}.weight"].float(), weight, moments)
+            if errors[0] < torch.inf:
                 return weight, errors
         raise RunFailed(
             f"{self._path}.{name} has weights too large for this format's 16-bit scales. "
@@ -150,5 +187,5 @@ class BlockSolver:
         )
 
 
-def _on_cpu(weight: QuantizedWeight) -> QuantizedWeight:
-    return replace(weight, **{name: value.cpu() for name, value in vars(weight).items() if isinstance(value, Tensor)})
+def _moved(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
+    return replace(weight, **{name: part.to(device) for name, part in vars(weight).items() if isinstance(part, Tensor)})

@@ -3,29 +3,41 @@
 Groups and their grids are fixed beforehand, so the result needs no permutation at run time.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from bitlathe.core.formats.scheme import Grid
 from bitlathe.core.formats.weights import IntWeight
 from bitlathe.core.methods.grids import clipped_by_importance, rounded
-from bitlathe.core.methods.metric import Factor
+from bitlathe.core.methods.metric import Factor, diagonal, reordered
 from bitlathe.kernels.sweep import sweep
 
-RUN = 32  # columns that one sweep rounds; earlier ones reach them through a matmul
+RUN = 32  # columns that one sweep rounds; the others reach them through a matmul
 
 
-def gptq(weight: Tensor, factor: Factor, grid: Grid) -> IntWeight:
-    """weight is float32 [batch, rows, columns]."""
+def gptq(weight: Tensor, metric: Tensor, factor: Factor, grid: Grid, descents: int = 0) -> IntWeight:
+    """weight is float32 [batch, rows, columns]. Each descent re-rounds every column with all the others held fixed."""
     scales, zeros = clipped_by_importance(weight, factor.importance, grid)
     columns = _pick(weight.mT.contiguous(), factor.order)
     grids = scales.mT.contiguous(), zeros.mT.contiguous()
-    misses = torch.empty_like(columns)
-    for start in range(0, columns.shape[1], RUN):
-        run = slice(start, start + RUN)
-        targets = columns[:, run].baddbmm(factor.coupling[:, run, :start], misses[:, :start])
-        run_scales, run_zeros = (_pick(each, factor.order[:, run] // grid.group_size) for each in grids)
+
+    def runs() -> Iterator[tuple[slice, Tensor, Tensor]]:
+        for start in range(0, columns.shape[1], RUN):
+            groups = factor.order[:, start : start + RUN] // grid.group_size
+            yield slice(start, start + RUN), _pick(grids[0], groups), _pick(grids[1], groups)
+
+    misses = torch.empty_like(columns)  # original minus rounded
+    for run, run_scales, run_zeros in runs():
+        targets = columns[:, run].baddbmm(factor.coupling[:, run, : run.start], misses[:, : run.start])
         misses[:, run] = sweep(targets, columns[:, run], factor.coupling[:, run, run], run_scales, run_zeros, grid.bits)
+    if descents:
+        coupling = reordered(metric / diagonal(metric)[..., None], factor.order)
+        for run, run_scales, run_zeros in (each for _ in range(descents) for each in runs()):
+            current = columns[:, run] - misses[:, run]
+            targets = current.baddbmm(coupling[:, run], misses)
+            misses[:, run] += sweep(targets, current, coupling[:, run, run], run_scales, run_zeros, grid.bits)
     on_grid = _pick(columns.sub_(misses), factor.order.argsort()).mT.contiguous()
     return rounded(on_grid, scales, zeros, grid)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bitlathe.core.methods.statistics import Statistics
 
-DAMPING = 0.01  # of each diagonal entry
+DAMPING = 0.03  # of each diagonal entry
 FLOOR = 0.001  # of the mean diagonal entry, for channels that the data hardly woke
 RETRIES = (0.1, 1.0)  # extra damping for a matrix that will not factor
 

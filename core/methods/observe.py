@@ -8,37 +8,38 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from bitlathe.core.methods.routing import RoutedTokens
-from bitlathe.core.methods.statistics import Accumulator, Statistics, statistics_of
-from bitlathe.core.models.description import EXPERT, Feed
+from bitlathe.core.methods.routing import Spill
+from bitlathe.core.methods.statistics import Accumulator
+from bitlathe.core.models.description import EXPERT, Block, Feed
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.states import Batch, States
 
 
 @dataclass(frozen=True)
 class Observed:
-    statistics: dict[Feed, Statistics]  # for each feed that all tokens pass
-    routed: RoutedTokens | None
+    """What one worker saw of its own samples."""
+
+    sums: dict[Feed, Accumulator]  # for each feed that all tokens pass
+    spill: Spill | None
     states: States  # the block's output
     peak: float  # the largest activation
-    broken: list[int]  # samples whose output is not finite; if there are any, the statistics are worthless
+    broken: list[int]  # samples whose output is not finite; if there are any, the sums are worthless
 
 
-def observe(network: Network, index: int, block: nn.Module, states: States, tokens: int, path: Path) -> Observed:
+def observe(network: Network, index: int, block: nn.Module, states: States, path: Path, tokens: int) -> Observed:
     """Run `states` through the block in micro-batches of `tokens`, writing the output to `path`."""
     description = network.architecture.blocks[index]
-    columns = {linear.name: linear.columns for linear in description.linears}
     feeds = [feed for feed in description.feeds if EXPERT not in feed.source]
-    sums = {feed: Accumulator(columns[feed.readers[0]], network.device) for feed in feeds}
-    routed = description.experts and RoutedTokens(path.with_name("routed.bin"), description.experts.count)
+    sums = {feed: Accumulator(columns_of(description, feed), network.device) for feed in feeds}
+    spill = description.experts and Spill(spill_path(states), description.experts)
     peaks: dict[int, Tensor] = {}
     batch: Batch
 
     def note_input(feed: Feed) -> Callable[[nn.Module, tuple[Tensor, ...]], None]:
         def hook(_module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             sums[feed].add(batch.real(inputs[0]))
-            if routed and EXPERT in feed.readers[0]:
-                routed.add(*map(batch.real, inputs))
+            if spill and EXPERT in feed.readers[0]:
+                spill.add(*map(batch.real, inputs))
 
         return hook
 
@@ -55,16 +56,26 @@ def observe(network: Network, index: int, block: nn.Module, states: States, toke
             hooks.enter_context(reader_of(network, block, feed).register_forward_pre_hook(note_input(feed)))
         following.write(outputs())
 
-    statistics = {feed: statistics_of([sums.pop(feed)]) for feed in feeds}
-    finite = torch.stack(list(peaks.values())).isfinite().tolist()
-    peak = torch.stack([*peaks.values(), *(each.peaks[0] for each in statistics.values())]).max().item()
-    broken = [sample for sample, ok in zip(peaks, finite, strict=True) if not ok]
-    return Observed(statistics, routed, following, peak, broken)
+    largest = torch.stack([*peaks.values(), *(each.peak for each in sums.values())])
+    broken = [sample for sample, finite in zip(peaks, largest.isfinite().tolist(), strict=False) if not finite]
+    return Observed(sums, spill, following, largest.max().item(), broken)
+
+
+def columns_of(block: Block, feed: Feed) -> int:
+    return next(linear.columns for linear in block.linears if linear.name == feed.readers[0])
+
+
+def reader_name(feed: Feed) -> str:
+    """The module whose first argument is the feed's input. All routed experts are one module."""
+    return feed.readers[0].partition(f".{EXPERT}")[0]
 
 
 def reader_of(network: Network, block: nn.Module, feed: Feed) -> nn.Module:
-    """The module whose first argument is the feed's input. All routed experts are one module."""
-    return block.get_submodule(network.module_path(feed.readers[0].partition(f".{EXPERT}")[0]))
+    return block.get_submodule(network.module_path(reader_name(feed)))
+
+
+def spill_path(states: States) -> Path:
+    return states.path.with_name(f"{states.path.name}.routed")
 
 
 def first_broken_layer(network: Network, index: int, block: nn.Module, states: States, sample: int) -> str:
@@ -80,9 +91,8 @@ def first_broken_layer(network: Network, index: int, block: nn.Module, states: S
         return hook
 
     batch = next(batch for batch in states.batches(1, network.device) if batch.samples == [sample])
-    stored = {network.module_path(each.name): each.name for each in network.architecture.blocks[index].linears}
     with ExitStack() as hooks:
         for name, module in block.named_modules():
-            hooks.enter_context(module.register_forward_hook(check(stored.get(name, name))))
+            hooks.enter_context(module.register_forward_hook(check(name)))
         network.run_block(index, block, batch.hidden)
     return found[0] if found else ""

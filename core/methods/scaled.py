@@ -42,9 +42,9 @@ class ScaledBlock:
     def column_scales(self, module: str) -> Tensor | None:
         return self._columns.get(_pattern(module), self._columns.get(module))
 
-    def weight(self, module: str) -> Tensor:
-        """A fresh float32 copy."""
-        weight = self.original[f"{module}.weight"].to(torch.float32, copy=True)
+    def weight(self, module: str, instead: Tensor | None = None) -> Tensor:
+        """A fresh, scaled float32 copy of this module's weight, or of one that is to stand `instead` of it."""
+        weight = (self.original[f"{module}.weight"] if instead is None else instead).to(torch.float32, copy=True)
         if (columns := self.column_scales(module)) is not None:
             weight *= columns
         if module in self._rows:

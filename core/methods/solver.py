@@ -16,6 +16,8 @@ from bitlathe.core.project.settings import MethodName
 class Method:
     scales: bool = False  # AWQ's channel scales
     compensates: bool = False  # GPTQ's error feedback
+    refits: bool = False  # fits each linear to the quantized model's own inputs, in further passes
+    descents: int = 0  # sweeps of coordinate descent after GPTQ
 
     def importance(self, metric: Tensor) -> Tensor:
         """What a squared rounding error costs in each column, once this method has done what it can."""
@@ -26,7 +28,7 @@ class Method:
         undamped: list[float | None] = [0.0] * len(weight)
         if metric is not None and self.compensates:
             factored = factor(metric)
-            return gptq(weight, factored, grid), factored.extra_damping
+            return gptq(weight, metric, factored, grid, self.descents), factored.extra_damping
         if metric is not None and self.scales:
             return rounded(weight, *clipped_jointly(weight, metric, grid), grid), undamped
         return round_to_nearest(weight, grid), undamped
@@ -37,4 +39,5 @@ METHODS: dict[MethodName, Method] = {
     "awq": Method(scales=True),
     "gptq": Method(compensates=True),
     "awq+gptq": Method(scales=True, compensates=True),
+    "best": Method(scales=True, compensates=True, refits=True, descents=2),
 }

@@ -6,9 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bitlathe.core.team import Team
 from bitlathe.kernels.gram import add_gram, mirrored
 
 ROWS_AT_ONCE = 2048  # fewer, and adding to H costs more than computing it
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How D, the original model's values less the quantized model's, goes with the quantized model's X."""
+
+    cross: Tensor  # DᵀX / tokens, [batch, D's width, columns]
+    energy: Tensor  # the mean of D², [batch, D's width]
+    of_output: bool  # D is a difference in what the linear adds to the residual stream; else in its input
 
 
 @dataclass(frozen=True)
@@ -18,42 +28,75 @@ class Statistics:
     moments: Tensor  # float32 [batch, columns, columns]
     tokens: tuple[int, ...]
     peaks: Tensor  # [batch], the largest magnitude seen
+    drift: Drift | None = None
 
     def without_overflow(self) -> list[int]:
         """Replace each H that is not finite by the identity, in place, and say which."""
         broken: list[int] = (~self.moments.sum((1, 2)).isfinite()).nonzero().flatten().tolist()
         for entry in broken:
             self.moments[entry].zero_().diagonal().fill_(1)
+            if self.drift:
+                self.drift.cross[entry] = 0
         return broken
 
 
 class Accumulator:
-    """Sums over micro-batches. Its totals are plain sums, so those of several workers can be added too."""
+    """Sums over micro-batches, and over workers."""
 
-    def __init__(self, columns: int, device: torch.device) -> None:
+    def __init__(self, columns: int, device: torch.device, drift_width: int = 0) -> None:
         self.total = torch.zeros(columns, columns, device=device)
+        self.cross = torch.zeros(drift_width, columns, device=device)
+        self.energy = torch.zeros(drift_width, device=device)
         self.peak = torch.zeros((), device=device)
         self.tokens = 0
-        self._waiting: list[Tensor] = []
+        self._rows: list[Tensor] = []
+        self._drifts: list[Tensor] = []
 
-    def add(self, rows: Tensor, weights: Tensor | None = None) -> None:
+    def add(self, rows: Tensor, weights: Tensor | None = None, drift: Tensor | None = None) -> None:
         """rows [tokens, columns]; an error on a token counts as if multiplied by its weight."""
-        if len(rows):
-            self.peak = self.peak.maximum(rows.amax().maximum(-rows.amin()))
-            self.tokens += len(rows)
-            self._waiting.append(rows if weights is None else rows * weights[:, None].to(rows.dtype))
-        if sum(map(len, self._waiting)) >= ROWS_AT_ONCE:
+        if not len(rows):
+            return
+        self.peak = self.peak.maximum(rows.amax().maximum(-rows.amin()))
+        self.tokens += len(rows)
+        for waiting, each in ((self._rows, rows), (self._drifts, drift)):
+            if each is not None:
+                waiting.append(each if weights is None else each * weights[:, None].to(each.dtype))
+        if sum(map(len, self._rows)) >= ROWS_AT_ONCE:
             self.flush()
 
     def flush(self) -> None:
-        if self._waiting:
-            add_gram(self.total, torch.cat(self._waiting) if len(self._waiting) > 1 else self._waiting[0])
-            self._waiting = []
+        if self._rows:
+            rows = _joined(self._rows)
+            add_gram(self.total, rows)
+            if self._drifts:
+                drift = _joined(self._drifts)
+                self.cross += drift.T @ rows
+                self.energy += drift.square().sum(0, dtype=torch.float32)
+        self._rows, self._drifts = [], []
+
+    def merge(self, team: Team) -> "Accumulator":
+        """Take in what the other workers have summed."""
+        self.flush()
+        if team.size > 1:
+            tokens, peaks = zip(*team.collect((self.tokens, self.peak.item())), strict=True)
+            self.tokens = sum(tokens)
+            self.peak.fill_(max(peaks))
+            for total in (self.total, self.cross, self.energy):
+                if total.numel():
+                    team.add_up(total)
+        return self
 
 
-def statistics_of(accumulators: Sequence[Accumulator]) -> Statistics:
-    for each in accumulators:
+def statistics_of(sums: Sequence[Accumulator], drift_of_output: bool = False) -> Statistics:
+    for each in sums:
         each.flush()
-    moments = torch.stack([mirrored(each.total).div_(max(each.tokens, 1)) for each in accumulators])
-    peaks = torch.stack([each.peak for each in accumulators])
-    return Statistics(moments, tuple(each.tokens for each in accumulators), peaks)
+    moments = torch.stack([mirrored(each.total).div_(max(each.tokens, 1)) for each in sums])
+    drift = None
+    if len(sums[0].energy):
+        cross = torch.stack([each.cross / max(each.tokens, 1) for each in sums])
+        drift = Drift(cross, torch.stack([each.energy / max(each.tokens, 1) for each in sums]), drift_of_output)
+    return Statistics(moments, tuple(each.tokens for each in sums), torch.stack([each.peak for each in sums]), drift)
+
+
+def _joined(chunks: list[Tensor]) -> Tensor:
+    return torch.cat(chunks) if len(chunks) > 1 else chunks[0]

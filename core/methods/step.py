@@ -1,171 +1,182 @@
 """One step of a run: calibrate a block and quantize it, working round NaNs and a full device where that is safe."""
 
-import gc
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from bitlathe.core.devices import out_of_memory
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.events import Event, LayerDone
 from bitlathe.core.formats.weights import QuantizedWeight
 from bitlathe.core.methods.block import BlockSolver
 from bitlathe.core.methods.findings import BlockFindings
-from bitlathe.core.methods.observe import Observed, first_broken_layer, observe
-from bitlathe.core.methods.routing import RoutedTokens
+from bitlathe.core.methods.memory import Rationing
+from bitlathe.core.methods.observe import Observed, first_broken_layer, observe, reader_name, reader_of
+from bitlathe.core.methods.refit import Comparison, quantized_twin
+from bitlathe.core.methods.routing import RoutedTokens, Spill
 from bitlathe.core.methods.solver import Method
-from bitlathe.core.methods.statistics import Statistics
-from bitlathe.core.models.description import EXPERT
+from bitlathe.core.methods.statistics import Statistics, statistics_of
+from bitlathe.core.models.description import EXPERT, Feed
 from bitlathe.core.models.experts import RoutedExperts
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.states import States, advanced
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.project.workfolder import Batching
+from bitlathe.core.team import Team
 
 FLOAT16_MAX = 65504
-WORK_COPIES = 5  # float32 copies of an expert's H and weights that a solve holds at once
 
 
 @dataclass(frozen=True)
 class BlockResult:
-    """All that the export and the next block need."""
+    """All that the export and the next block need. Only the leader's has all the weights."""
 
     plain: dict[str, Tensor]
     quantized: dict[str, QuantizedWeight]
     states: States | None
 
 
-@dataclass
-class Stepper:
+@dataclass(frozen=True)
+class Engine:
+    """What all the steps of a run share."""
+
     plan: Plan
     method: Method
     network: Network
     batching: Batching  # shrinks when memory runs out
     dtype: torch.dtype  # of the tensors that stay in 16 bit
+    team: Team
 
-    def step(
-        self, index: int, weights: Mapping[str, Tensor], states: States | None, path: Path
-    ) -> Iterator[Event | BlockResult]:
+
+class Step:
+    """Each worker passes its own samples through the block, and solves its own share of the linears."""
+
+    def __init__(self, engine: Engine, index: int, weights: Mapping[str, Tensor]) -> None:
+        self._method, self._network, self._team = engine.method, engine.network, engine.team
+        self._index, self._description = index, engine.plan.architecture.blocks[index]
+        self._findings = BlockFindings(engine.plan.architecture.block_path(index), index)
+        self._rationing = Rationing(engine.batching, self._findings, engine.team)
+        self._weights = {name: tensor.to(engine.network.device, non_blocking=True) for name, tensor in weights.items()}
+        self._solver = BlockSolver(engine.plan, index, engine.method, self._weights, engine.dtype)
+        self._feeds = [feed for feed in self._description.feeds if self._solver.quantizes(feed)]
+        self._down = next((each for each in self._description.linears[::-1] if each.kind == "expert"), None)
+
+    def run(self, states: States | None, path: Path) -> Iterator[Event | BlockResult]:
         """Ends with the result. With no `states`, only weights are looked at; else the next ones go to `path`."""
-        description = self.plan.architecture.blocks[index]
-        findings = BlockFindings(self.plan.architecture.block_path(index), index)
-        weights = {name: tensor.to(self.network.device, non_blocking=True) for name, tensor in weights.items()}
-        block = self.network.build_block(index, weights) if states else None
-        observed = (yield from self._calibrate(index, block, states, path, findings)) if states and block else None
-
-        solver = BlockSolver(self.plan, index, self.method, weights, self.dtype)
-        statistics = observed.statistics if observed else {}
-        # Every scale first: a linear's rows are divided by the scales of what it feeds.
-        for feed, each in statistics.items():
-            if each.without_overflow():
-                yield findings.statistics_not_finite(feed.readers[0].partition(f".{EXPERT}")[0])
-            solver.scale(feed, each)
-        for feed in description.feeds:
-            yield from solver.solve(feed, statistics.pop(feed, None))
-        if solver.has_experts:
-            yield from self._solve_experts(index, solver, block, observed.routed if observed else None, findings)
-
-        plain = {name: tensor.cpu() for name, tensor in solver.scaled.plain(solver.quantized).items()}
-        for name, tensor in plain.items():
-            if not tensor.isfinite().all():
-                raise RunFailed(f"{findings.path}.{name} overflows {self.dtype} once rescaled. Use --method gptq.")
-        yield BlockResult(plain, solver.quantized, observed.states if observed else None)
-
-    def pass_through(self, index: int, weights: Mapping[str, Tensor], states: States, path: Path) -> States:
-        block = self.network.build_block(index, weights)
-        return advanced(states, self.network, index, block, self.batching.tokens, path)
+        following = None
+        if states is None:
+            yield from self._solve(self._feeds, {}, None, None)
+        else:
+            block = self._network.build_block(self._index, self._weights)
+            states, observed = yield from self._calibrate(block, states, path)
+            following, routed = observed.states, self._routed(observed.spill)
+            statistics = {feed: statistics_of([observed.sums.pop(feed).merge(self._team)]) for feed in [*observed.sums]}
+            yield from self._check(statistics, routed)
+            # Every scale first: a linear's rows are divided by the scales of what it feeds.
+            for feed in self._team.mine([*statistics]):
+                self._solver.scale(feed, statistics[feed])
+            self._solver.share(self._team)
+            if self._method.refits:
+                statistics.clear()
+                yield from self._refit(Comparison(self._network, self._index, block, states), path)
+            else:
+                yield from self._solve(self._feeds, statistics, block, routed)
+        self._solver.share(self._team, leader_only=True)
+        yield BlockResult(self._solver.plain() if self._team.leads else {}, self._solver.quantized, following)
 
     def _calibrate(
-        self, index: int, block: nn.Module, states: States, path: Path, findings: BlockFindings
-    ) -> Generator[Event, None, Observed]:
+        self, block: nn.Module, states: States, path: Path
+    ) -> Generator[Event, None, tuple[States, Observed]]:
+        """Also returns the states less any samples that turned NaN."""
+        network, findings = self._network, self._findings
         while True:
-            try:
-                observed = observe(self.network, index, block, states, self.batching.tokens, path)
-            except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error) or self.batching.tokens <= min(states.lengths):
-                    raise
-            else:
-                if not observed.broken:
-                    break
-                yield from self._report_broken(index, block, states, observed.broken, findings)
-                states = states.without(observed.broken)
-                continue
-            self.batching.tokens //= 2
-            _release_memory()
-            yield findings.out_of_memory(f"micro-batches of {self.batching.tokens} tokens")
-        if observed.peak > FLOAT16_MAX:
-            yield findings.large_activations(observed.peak)
-        return observed
+            attempt = partial(observe, network, self._index, block, states, path)
+            observed = yield from self._rationing.over_samples(states, attempt)
+            layer = observed.broken and first_broken_layer(network, self._index, block, states, observed.broken[0])
+            reports = self._team.collect((len(observed.broken), len(states.kept_lengths), observed.peak, layer))
+            broken, totals, peaks, layers = zip(*reports, strict=True)
+            if not any(broken):
+                if max(peaks) > FLOAT16_MAX:
+                    yield findings.large_activations(max(peaks))
+                return states, observed
+            layer = next(name for count, name in zip(broken, layers, strict=True) if count)
+            alert = findings.broken_samples(layer, sum(broken), sum(totals), dropped=2 * sum(broken) <= sum(totals))
+            yield alert
+            if alert.severity == "error":
+                raise RunFailed(f"{alert.module}: {alert.message} {alert.advice}")
+            states = states.without(observed.broken)
 
-    def _report_broken(
-        self, index: int, block: nn.Module, states: States, broken: list[int], findings: BlockFindings
+    def _refit(self, comparison: Comparison, path: Path) -> Iterator[Event]:
+        """Solve one feed after another, each on what the linears quantized before it really give."""
+        weights, states = dict(self._weights), comparison.states
+        current = comparison.original
+        # Routed experts last, as they make up for all the drift that is left.
+        for feed in sorted(self._feeds, key=lambda feed: EXPERT in feed.source):
+            sums, spill = yield from self._rationing.over_samples(states, partial(comparison.measure, feed, current))
+            statistics = (
+                {feed: statistics_of([sums.merge(self._team)], comparison.writes_residual(feed))} if sums else {}
+            )
+            yield from self._check(statistics, None)
+            solved = set(self._solver.quantized)
+            yield from self._solve([feed], statistics, current, self._routed(spill))
+            self._solver.share(self._team)
+            for name in self._solver.quantized.keys() - solved:
+                weights[f"{name}.weight"] = self._solver.effective(name).to(self._network.dtype)
+            current = self._network.build_block(self._index, weights)
+        twin, twin_path = quantized_twin(states), quantized_twin(states.following(path)).path
+        yield from self._rationing.over_samples(
+            twin, partial(advanced, self._network, self._index, current, twin, twin_path)
+        )
+
+    def _check(self, statistics: Mapping[Feed, Statistics], routed: RoutedTokens | None) -> Iterator[Event]:
+        for feed, each in statistics.items():
+            if each.without_overflow():
+                yield self._findings.statistics_not_finite(reader_name(feed))
+        columns = max(self._down.rows, self._down.columns) if self._down else 0
+        if routed and min(routed.counts) < columns and (feeds := _of_experts(self._feeds)):
+            yield self._findings.starved_experts(reader_name(feeds[0]), routed.counts, columns)
+
+    def _routed(self, spill: Spill | None) -> RoutedTokens | None:
+        return spill and RoutedTokens(self._team.collect(spill))
+
+    def _solve(
+        self,
+        feeds: Sequence[Feed],
+        statistics: dict[Feed, Statistics],
+        block: nn.Module | None,
+        routed: RoutedTokens | None,
     ) -> Iterator[Event]:
-        layer, total = first_broken_layer(self.network, index, block, states, broken[0]), len(states.kept_lengths)
-        alert = findings.broken_samples(layer, len(broken), total, dropped=2 * len(broken) <= total)
-        yield alert
-        if alert.severity == "error":
-            raise RunFailed(f"{alert.module}: {alert.message} {alert.advice}")
+        def mine() -> Iterator[Event]:
+            for feed in self._team.mine([feed for feed in feeds if EXPERT not in feed.source]):
+                yield from self._solver.solve(feed, statistics.pop(feed, None))
+            if self._down and (routed_feeds := _of_experts(feeds)):
+                solve = partial(self._solve_experts, routed_feeds, block, routed)
+                yield from self._rationing.over_experts(self._team.mine(range(self._down.count)), self._down, solve)
+
+        yield from self._team.merged(mine())
 
     def _solve_experts(
-        self,
-        index: int,
-        solver: BlockSolver,
-        block: nn.Module | None,
-        routed: RoutedTokens | None,
-        findings: BlockFindings,
+        self, feeds: list[Feed], block: nn.Module | None, routed: RoutedTokens | None, numbers: Sequence[int]
     ) -> Iterator[Event]:
-        experts = self.plan.architecture.blocks[index].experts
-        assert experts
-        width, hidden = solver.scaled.original[f"{experts.names(0)[0]}.weight"].shape
-        each_bytes = 4 * WORK_COPIES * (hidden * hidden + width * width + 2 * hidden * width)
-        if routed and min(routed.counts) < max(width, hidden):
-            yield findings.starved_experts(experts.module, routed.counts, max(width, hidden))
-        done = 0
-        while done < experts.count:
-            numbers = range(done, min(done + max(1, self.batching.expert_bytes // each_bytes), experts.count))
-            try:
-                events = list(self._solve_some_experts(index, solver, block, routed, numbers, findings))
-            except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error) or len(numbers) == 1:
-                    raise
-            else:
-                yield from events
-                done = numbers.stop
-                continue
-            self.batching.expert_bytes = each_bytes * (len(numbers) // 2)
-            _release_memory()
-            yield findings.out_of_memory(f"{len(numbers) // 2} experts at a time")
-
-    def _solve_some_experts(
-        self,
-        index: int,
-        solver: BlockSolver,
-        block: nn.Module | None,
-        routed: RoutedTokens | None,
-        numbers: Sequence[int],
-        findings: BlockFindings,
-    ) -> Iterator[Event]:
-        description = self.plan.architecture.blocks[index]
-        assert description.experts
-        inward, down = (feed for feed in description.feeds if EXPERT in feed.readers[0])
-        statistics: Sequence[Statistics | None] = (None, None)
+        inward, down = _of_experts(self._description.feeds)
+        outer = inner = None
         if routed and block:
-            module = block.get_submodule(self.network.module_path(description.experts.module))
+            module = reader_of(self._network, block, inward)
             assert isinstance(module, RoutedExperts)
-            statistics = outer, inner = routed.statistics(numbers, [module.experts[e] for e in numbers])
-            for entry in sorted({*outer.without_overflow(), *inner.without_overflow()}):
-                yield findings.statistics_not_finite(f"{description.experts.module}.{numbers[entry]}")
-            solver.scale(down, inner, numbers)
-        for feed, each in zip((inward, down), statistics, strict=True):
-            for event in solver.solve(feed, each, numbers):
+            outer, inner = routed.statistics(numbers, [module.experts[e] for e in numbers], with_outer=inward in feeds)
+            for entry in sorted({*inner.without_overflow(), *(outer.without_overflow() if outer else ())}):
+                yield self._findings.statistics_not_finite(f"{reader_name(inward)}.{numbers[entry]}")
+            if inward in feeds:
+                self._solver.scale(down, inner, numbers)
+        for feed in feeds:
+            for event in self._solver.solve(feed, outer if feed == inward else inner, numbers):
                 if routed and isinstance(event, LayerDone) and event.expert is not None:
                     event = event.model_copy(update={"tokens": routed.counts[event.expert]})  # without borrowed ones
                 yield event
 
 
-def _release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def _of_experts(feeds: Sequence[Feed]) -> list[Feed]:
+    return [feed for feed in feeds if EXPERT in feed.readers[0]]

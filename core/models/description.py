@@ -141,4 +141,7 @@ class Family:
     # Sizes that transformers leaves out of a text_config when they equal its defaults.
     nested_defaults: Mapping[str, int] = field(default_factory=dict, kw_only=True)
     norm_offset: float = 0.0  # a norm multiplies by this plus its weight
+    norms_outputs: bool = field(
+        default=False, kw_only=True
+    )  # a norm stands between each output and the residual stream
     module_names: tuple[tuple[str, str], ...] = ()  # (in the files, in transformers' block), where they differ

@@ -1,8 +1,10 @@
 """Hidden states between blocks. They lie on disk, so memory does not grow with the number of samples."""
 
+import heapq
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from io import BufferedIOBase
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -84,7 +86,17 @@ def embedded(path: Path, network: Network, table: Tensor, samples: Sequence[Sequ
     return states
 
 
-def advanced(states: States, network: Network, index: int, block: nn.Module, tokens: int, path: Path) -> States:
+def reshared(parts: Sequence[States], rank: int, size: int, path: Path) -> States:
+    """One worker's share of states that another number of workers left."""
+    cpu = torch.device("cpu")
+    ordered = heapq.merge(*(part.batches(1, cpu) for part in parts), key=lambda batch: -batch.lengths[0])
+    lengths = sorted((length for part in parts for length in part.lengths), reverse=True)
+    states = replace(parts[0], path=path, lengths=lengths[rank::size])
+    states.write(batch.hidden[0] for batch in islice(ordered, rank, None, size))
+    return states
+
+
+def advanced(network: Network, index: int, block: nn.Module, states: States, path: Path, tokens: int) -> States:
     """`states` after block `index`, written to `path`."""
     following, batches = states.following(path), states.batches(tokens, network.device)
     following.write(batch.real(network.run_block(index, block, batch.hidden)) for batch in batches)

@@ -47,8 +47,7 @@ def _check_replaceable(output: Path, overwrite: bool) -> None:
         raise Refused(f"The output {output} is a file. Choose a new or empty folder.")
     if output.is_mount() or output == Path.cwd():
         raise Refused(f"The output {output} is a mount point or the working folder. Choose a new folder inside it.")
-    present = _files(output)
-    if not present:
+    if not any(output.iterdir()):
         return
     try:
         ours = set(json.loads((output / LIST_NAME).read_text(encoding="utf-8"))["files"])
@@ -56,7 +55,7 @@ def _check_replaceable(output: Path, overwrite: bool) -> None:
         raise Refused(f"{output} is not empty and is not a bitlathe export. Choose a new or empty folder.") from None
     if not overwrite:
         raise Refused(f"{output} already holds a finished export. Choose another folder, or add --overwrite.")
-    added = sorted(present - ours - {LIST_NAME, ".DS_Store", "Thumbs.db"})
+    added = sorted(_files(output) - ours - {LIST_NAME, ".DS_Store", "Thumbs.db"})
     if added:
         raise Refused(
             f"{output} holds files that bitlathe did not write ({', '.join(added[:3])}), which --overwrite would "

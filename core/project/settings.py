@@ -10,7 +10,7 @@ from bitlathe.core.errors import Refused
 
 FormatName = Literal["awq", "gptq", "compressed-tensors", "fp8", "fp8-channel", "fp8-block"]
 EngineName = Literal["vllm-0.35", "vllm-0.10", "vllm-0.5", "autoawq"]
-MethodName = Literal["rtn", "awq", "gptq", "awq+gptq"]
+MethodName = Literal["rtn", "awq", "gptq", "awq+gptq", "best"]
 GroupSize = Literal["auto", 32, 64, 128]
 
 
@@ -71,7 +71,8 @@ class Job(Target, Sampling):
     model: str = Field(min_length=1)  # a folder or a Hub id
     output: Path
     method: MethodName | None = None  # None: awq+gptq, or rtn for FP8
-    device: str = "auto"
+    device: str = "auto"  # or several, with commas: one worker on each
+    workers: int = Field(1, ge=1, le=256)
     threads: int | None = Field(None, ge=1, le=4096)
     eval: bool = True
     overwrite: bool = False

@@ -9,7 +9,7 @@ from pydantic import BaseModel, JsonValue, ValidationError
 from bitlathe import __version__
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Event, parse_event
-from bitlathe.core.project.durable import flush_to_disk, write_atomically
+from bitlathe.core.project.durable import write_atomically
 from bitlathe.core.project.output import PROGRESS_NAME, STAGED_NAME, empty_work_folder, work_folder
 
 WORK_VERSION = 1
@@ -31,12 +31,12 @@ class Progress(BaseModel):
     batching: Batching
     device: str
     dtype: str  # of the hidden states
-    lengths: list[int]  # of the samples still in use, as they lie in the hidden states
+    lengths: list[list[int]]  # for each worker, of the samples in its file of hidden states
     blocks_done: int = 0
     seconds: float = 0.0
 
-    def after_block(self, seconds: float, batching: Batching, lengths: Sequence[int]) -> "Progress":
-        changes = {"batching": batching.model_copy(), "lengths": list(lengths), "seconds": self.seconds + seconds}
+    def after_block(self, seconds: float, batching: Batching, lengths: list[list[int]]) -> "Progress":
+        changes = {"batching": batching.model_copy(), "lengths": lengths, "seconds": self.seconds + seconds}
         return self.model_copy(update=changes | {"blocks_done": self.blocks_done + 1})
 
 
@@ -44,6 +44,11 @@ def only_tidying_left(output: Path) -> bool:
     """A run died between moving its export into place and removing its work folder."""
     work = work_folder(output)
     return (work / PROGRESS_NAME).exists() and not (work / STAGED_NAME).exists()
+
+
+def states_path(work: Path, block: int, rank: int, size: int) -> Path:
+    """One of `size` workers' share of the hidden states that enter `block`."""
+    return work / f"states-{block}.{rank}-of-{size}"
 
 
 class WorkFolder:
@@ -61,19 +66,13 @@ class WorkFolder:
             self.staged.mkdir()
             self.progress = fresh
 
-    def states(self, block: int) -> Path:
-        """The hidden states that enter `block`."""
-        return self.path / f"states-{block}.bin"
-
     def commit(self, progress: Progress, events: Sequence[Event]) -> None:
-        """Record one more finished block, whose shard and outgoing states are written."""
+        """Record one more finished block, whose shard and outgoing states are safely on disk."""
         block = progress.blocks_done - 1
         write_atomically(self._events(block), "".join(f"{event.model_dump_json()}\n" for event in events))
-        for path in self.path.glob(f"{self.states(block + 1).name}*"):
-            flush_to_disk(path)
         write_atomically(self.path / PROGRESS_NAME, progress.model_dump_json())
         self.progress = progress
-        for path in self.path.glob(f"{self.states(block).name}*"):
+        for path in self.path.glob(f"states-{block}.*"):
             path.unlink()
 
     def finished_events(self) -> Iterator[Event]:
@@ -81,14 +80,11 @@ class WorkFolder:
             for block in range(self.progress.blocks_done):
                 yield from map(parse_event, self._events(block).read_bytes().splitlines())
         except (OSError, ValidationError):
-            raise self.damaged("a finished block's record is missing or unreadable") from None
+            raise damaged(self.path, "a finished block's record is missing or unreadable") from None
 
     def close(self) -> None:
         """The export is in place, and nothing is left to resume."""
         (self.path / PROGRESS_NAME).unlink()
-
-    def damaged(self, how: str) -> Refused:
-        return Refused(f"The work folder {self.path} is damaged: {how}. Delete it to start again.")
 
     def _events(self, block: int) -> Path:
         return self.path / f"events-{block}.jsonl"
@@ -102,7 +98,7 @@ class WorkFolder:
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise self.damaged(f"{PROGRESS_NAME} cannot be read") from None
+            raise damaged(self.path, f"{PROGRESS_NAME} cannot be read") from None
 
     def _check_unchanged(self, saved: Inputs, now: Inputs) -> None:
         changed = [name for name in saved if saved[name] != now.get(name)]
@@ -112,6 +108,10 @@ class WorkFolder:
                 f"{self.path} holds an unfinished run with other inputs. Changed: {'; '.join(shown)}. "
                 "Restore them to resume, delete that folder to start again, or choose another output."
             )
+
+
+def damaged(work: Path, how: str) -> Refused:
+    return Refused(f"The work folder {work} is damaged: {how}. Delete it to start again.")
 
 
 def _change(name: str, before: JsonValue, after: JsonValue) -> str:

@@ -1,0 +1,89 @@
+"""The workers of one run, and what they say to each other. A team of one does the same with no communication."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from bitlathe.core.errors import BitlatheError, RunFailed
+from bitlathe.core.events import Event
+
+T = TypeVar("T")
+
+
+class WorkerLost(RunFailed):
+    """The connection to another worker broke."""
+
+
+@dataclass
+class Team:
+    """Every worker must make the same calls in the same order. Each call first asks whether any has failed."""
+
+    rank: int = 0
+    size: int = 1
+    control: Any = None  # a Gloo group: unlike NCCL, it notices at once that a peer has gone
+    ended: bool = False  # nobody is listening any more
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def mine(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.size]
+
+    def collect(self, value: T) -> list[T]:
+        """Every worker's value, on every worker."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with self._connected():
+            dist.all_gather_object(values, value, self.control)
+        for each in values:
+            if isinstance(each, BitlatheError):
+                self.ended = True
+                raise each
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every worker's value on the leader; the others get nothing."""
+        if self.size == 1:
+            return [value]
+        self.collect(None)
+        values: list[Any] = [None] * self.size if self.leads else []
+        with self._connected():
+            dist.gather_object(value, values or None, 0, self.control)
+        return values
+
+    def add_up(self, tensor: Tensor) -> None:
+        """Replace a large tensor by its sum over the workers; between GPUs this goes through NCCL."""
+        if self.size > 1:
+            self.collect(None)
+            with self._connected():
+                dist.all_reduce(tensor)
+
+    def merged(self, events: Iterable[Event]) -> Iterable[Event]:
+        """Every worker's events, once all have finished theirs. A lone worker's come as they happen."""
+        return events if self.size == 1 else chain.from_iterable(self.collect(list(events)))
+
+    def announce(self, error: BaseException) -> None:
+        """Make the other workers' next call raise, with this worker's cause."""
+        if self.size > 1 and not self.ended:
+            kind = type(error) if isinstance(error, BitlatheError) else RunFailed
+            cause = str(error) if isinstance(error, BitlatheError) else repr(error)
+            with suppress(BitlatheError):
+                self.collect(kind(f"Worker {self.rank}: {cause}"))
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.ended = True
+            raise WorkerLost(
+                "Another worker died or cannot be reached; its own output has the cause. "
+                "Run the same command again, with any number of workers: finished blocks are kept."
+            ) from error
