@@ -7,14 +7,13 @@ import typer
 from bitlathe.app.cli.check import check
 from bitlathe.app.cli.evaluate import evaluate
 from bitlathe.app.cli.generate import generate
-from bitlathe.app.cli.quantize import quantize
+from bitlathe.app.cli.quantize import quantize, rank
 from bitlathe.app.cli.repair import repair
 from bitlathe.app.cli.run import run
 from bitlathe.app.cli.window import WINDOW, demo, window, with_window, worker
 from bitlathe.app.worker.messages import COMMAND
 from bitlathe.core.errors import BitlatheError
-
-INTERRUPTED = 130
+from bitlathe.core.program import RANK_COMMAND
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(quantize)

@@ -74,7 +74,7 @@ class Comparison:
         return sums, spill
 
     def _run(self, feed: Feed, block: nn.Module, batch: Batch) -> tuple[list[Tensor], Tensor]:
-        """The reader's arguments, and what is compared: the residual stream after it if it writes that, else its input."""
+        """The reader's arguments, and what is compared: the residual stream that it writes, or else its input."""
         feeds = self.network.architecture.blocks[self.index].feeds
         reader = reader_of(self.network, block, feed)
         later_norms = [each.source for each in feeds[feeds.index(feed) + 1 :] if each.rows is None]
