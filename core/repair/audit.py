@@ -12,6 +12,7 @@ from bitlathe.core.models.architecture import Architecture
 from bitlathe.core.models.headers import Headers, read_headers
 from bitlathe.core.models.source import cached_model, read_config
 from bitlathe.core.planning import budget
+from bitlathe.core.planning.carried import find_carried
 from bitlathe.core.planning.engines import engine_for
 from bitlathe.core.planning.units import find_units
 from bitlathe.core.planning.verdicts import Verdict, judge, possible_tp_sizes
@@ -56,7 +57,7 @@ def audit(model: str | Path, target: Target) -> Audit:
         kept = declared_kept(architecture, declaration, engine)
         findings = [_no_weights()]
         linears = sum(budget.unit_bytes(scheme, unit) for unit in find_units(architecture, kept))
-        size = linears + budget.other_bytes(architecture) + budget.prediction_bytes(architecture)
+        size = linears + budget.other_bytes(architecture) + find_carried(architecture, None).size_bytes
     files_load = all(finding.severity != "error" for finding in findings)
 
     def loads_at(tp: int) -> bool:

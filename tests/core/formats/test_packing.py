@@ -1,0 +1,97 @@
+import foreign
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bitlathe.core.formats.fp8.rounding import round_unit
+from bitlathe.core.formats.layout import read_declaration, stored_bytes, stored_tensors
+from bitlathe.core.formats.packing import pack, unpack
+from bitlathe.core.formats.scheme import Grid, Scheme
+from bitlathe.core.formats.weights import IntWeight
+from bitlathe.core.models.headers import DTYPES
+
+FP8 = [Scheme("fp8", None), Scheme("fp8", None, True), Scheme("fp8-channel", None), Scheme("fp8-block", None)]
+seeds = st.integers(0, 999).map(lambda seed: torch.Generator().manual_seed(seed))
+
+
+def assert_as_declared(scheme, packed, rows, columns):
+    declared = stored_tensors(scheme, rows, columns)
+    assert {suffix: (str(tensor.dtype), tensor.shape) for suffix, tensor in packed.items()} == {
+        suffix: (f"torch.{DTYPES[stored.dtypes[0]][0]}", stored.shape) for suffix, stored in declared.items()
+    }
+    assert sum(tensor.nbytes for tensor in packed.values()) == stored_bytes(scheme, rows, columns)
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "symmetric"),
+    [("awq", 4, False), ("gptq", 4, True), ("gptq", 8, True), ("gptq", 4, False), ("compressed-tensors", 4, True)],
+)
+@given(rows=st.integers(1, 5), groups=st.integers(1, 3), size=st.sampled_from([32, 64, 128]), generator=seeds)
+def test_integer_weights_come_back_exactly(name, bits, symmetric, rows, groups, size, generator):
+    scheme, rows, columns = Scheme(name, Grid(bits, size, symmetric)), 8 * rows, groups * size
+    codes = torch.randint(1 << bits, (rows, columns), generator=generator, dtype=torch.uint8)
+    zeros = torch.full((rows, groups), 1 << bits - 1, dtype=torch.uint8) if symmetric else codes[:, -groups:]
+    scales = torch.randn(rows, groups, generator=generator).half().float()  # of either sign
+    packed = pack(scheme, IntWeight(codes, scales, zeros, bits))
+    assert_as_declared(scheme, packed, rows, columns)
+    back = unpack(scheme, packed)
+    assert torch.equal(back.codes, codes) and torch.equal(back.zeros, zeros) and torch.equal(back.scales, scales)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("awq", {}),
+        ("awq", {"group": -1}),
+        ("gptq", {}),
+        ("gptq", {"bits": 8}),
+        ("gptq", {"bits": 2}),
+        ("gptq", {"symmetric": False}),
+        ("gptq", {"shuffled": True}),
+        ("compressed-tensors", {}),
+        ("compressed-tensors", {"symmetric": False}),
+        ("fp8", {}),
+        ("fp8-block", {}),
+    ],
+)
+@given(rows=st.sampled_from([16, 144]), columns=st.sampled_from([64, 128, 160, 256]), generator=seeds)
+def test_another_packers_tensors_decode_to_its_values(kind, options, rows, columns, generator):
+    packed, value, config = foreign.KINDS[kind](torch.randn(rows, columns, generator=generator), **options)
+    scheme = read_declaration({"quantization_config": config}).scheme
+    weight = unpack(scheme, packed)
+    assert torch.equal(weight.dequantize(), value)
+    if scheme.grid and columns % 128 == 0 and not scheme.reordered:
+        again = pack(scheme, weight, torch.bfloat16 if kind == "compressed-tensors" else torch.float16)
+        assert again.keys() == packed.keys() and all(torch.equal(again[key], packed[key]) for key in packed)
+
+
+@pytest.mark.parametrize("scheme", FP8, ids=str)
+@given(rows=st.integers(1, 300), columns=st.integers(1, 300), exponent=st.integers(-3, 4), generator=seeds)
+def test_fp8_is_within_half_a_step_on_any_shape(scheme, rows, columns, exponent, generator):
+    weight = torch.randn(rows, columns, generator=generator) * 10.0**exponent
+    (rounded,) = round_unit(scheme, [weight], torch.tensor(3.0))
+    packed = pack(scheme, rounded)
+    assert_as_declared(scheme, packed, rows, columns)
+    subnormal = float(rounded.scales.max()) * 2**-10
+    torch.testing.assert_close(unpack(scheme, packed).dequantize(), weight, rtol=2**-4, atol=subnormal)
+
+
+def test_a_fused_unit_shares_its_weight_scale_and_its_input_scale():
+    small, large = round_unit(FP8[1], [torch.full((4, 4), 0.5), torch.full((8, 4), -7.0)], torch.tensor(224.0))
+    assert small.scales.tolist() == large.scales.tolist() == [7 / 448]
+    assert small.input_scale.tolist() == large.input_scale.tolist() == [0.5]
+
+
+def test_each_block_has_a_scale_of_its_own():
+    weight = torch.ones(192, 256)
+    weight[128:, :128] = 8
+    (rounded,) = round_unit(FP8[3], [weight], None)
+    torch.testing.assert_close(rounded.scales * 448, torch.tensor([[1.0, 1.0], [8.0, 1.0]]))
+
+
+@pytest.mark.parametrize("scheme", FP8, ids=str)
+def test_zeros_get_scales_that_a_server_can_divide_by(scheme):
+    (rounded,) = round_unit(scheme, [torch.zeros(130, 130, dtype=torch.bfloat16)], torch.tensor(0.0))
+    assert not rounded.dequantize().any() and (rounded.scales.half() > 0).all()
+    assert rounded.input_scale is None or rounded.input_scale > 0
