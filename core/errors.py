@@ -15,3 +15,11 @@ class Refused(BitlatheError):
 
 class RunFailed(BitlatheError):
     """Work began and could not finish."""
+
+
+class BadWeights(RunFailed):
+    """A source tensor holds values that cannot be quantized."""
+
+    def __init__(self, message: str, module: str = "") -> None:
+        super().__init__(message)
+        self.module = module

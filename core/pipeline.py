@@ -11,6 +11,7 @@ import torch
 
 from bitlathe import __version__
 from bitlathe.core.devices import peak_memory, tuned
+from bitlathe.core.errors import BadWeights
 from bitlathe.core.evaluation.scoring import score
 from bitlathe.core.events import BlockDone, Event, Finding, Finished, Phase, Scores, Started, parse_event
 from bitlathe.core.failures import explained
@@ -82,7 +83,19 @@ def _work(job: Job, prepared: Prepared, team: Team, work: WorkFolder) -> Iterato
         yield from prepared.findings
         yield from _changed_machine(prepared, work.progress, team)
         yield from work.finished_events()
-        yield from quantize_blocks(prepared, team, work)
+        try:
+            yield from quantize_blocks(prepared, team, work)
+        except BadWeights as error:
+            block, advice = work.progress.blocks_done, "The run stops; nothing of this block is written."
+            yield Finding(
+                code="nan-weights",
+                severity="error",
+                module=error.module,
+                message=str(error),
+                advice=advice,
+                block=block,
+            )
+            raise
 
         yield Phase(name="export")
         finish_export(work.staged, plan, prepared.checkpoint)

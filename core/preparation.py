@@ -29,6 +29,7 @@ from bitlathe.core.project.settings import Job
 from bitlathe.core.project.workfolder import Batching, Inputs, Progress
 
 SCORING_WINDOWS, SCORING_LENGTH = 16, 512
+CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 2048, 16384
 
 
 @dataclass
@@ -54,7 +55,9 @@ class Prepared:
         threads = self.job.threads or torch.get_num_threads()
         return Progress(
             inputs=self._inputs(),
-            batching=Batching(tokens=16384 if on_gpu else 2048, expert_bytes=expert_bytes, threads=threads),
+            batching=Batching(
+                tokens=GPU_BATCH_TOKENS if on_gpu else CPU_BATCH_TOKENS, expert_bytes=expert_bytes, threads=threads
+            ),
             device=device.type,
             dtype=dtype_name(self.network.dtype),
             lengths=[[len(ids) for ids in self.samples[rank::workers]] for rank in range(workers)],

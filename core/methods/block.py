@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from bitlathe.core.errors import RunFailed
+from bitlathe.core.errors import BadWeights
 from bitlathe.core.events import Event, LayerDone
 from bitlathe.core.formats.fp8.rounding import round_unit
 from bitlathe.core.formats.scheme import Grid
@@ -122,7 +122,8 @@ class BlockSolver:
         plain = {name: tensor.cpu() for name, tensor in self._scaled.plain(self.quantized).items()}
         for name, tensor in plain.items():
             if not tensor.isfinite().all():
-                raise RunFailed(f"{self._path}.{name} overflows 16 bits once rescaled. Use --method gptq.")
+                path = f"{self._path}.{name}"
+                raise BadWeights(f"{path} overflows 16 bits once rescaled. Use --method gptq.", path)
         return plain
 
     def _fold(self, feed: Feed, scales: Tensor, curve: Curve) -> None:
@@ -181,9 +182,10 @@ class BlockSolver:
             errors = self._errors(name, self._scaled.original[f"{name}.weight"].float(), weight, moments)
             if errors[0] < torch.inf:
                 return weight, errors
-        raise RunFailed(
+        raise BadWeights(
             f"{self._path}.{name} has weights too large for this format's 16-bit scales. "
-            "Keep it in 16 bit with --skip, or check the source model."
+            "Keep it in 16 bit with --skip, or check the source model.",
+            f"{self._path}.{name}",
         )
 
 

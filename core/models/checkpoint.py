@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bitlathe.core.errors import Refused, RunFailed
+from bitlathe.core.errors import BadWeights, Refused
 from bitlathe.core.events import Finding, Severity
 from bitlathe.core.models.architecture import Architecture, describe
 from bitlathe.core.models.documents import read_document
@@ -108,9 +108,10 @@ class Checkpoint:
             tensor = _decode_fp8(tensor, self._files.read(stored + SCALE_SUFFIX), *self._fp8_block)
         # The extremes show any NaN or infinity, with no temporary of the tensor's size.
         if tensor.is_floating_point() and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-            raise RunFailed(
+            raise BadWeights(
                 f"The tensor {stored} in {self._files.headers[stored].file} holds NaN or infinite values. "
-                f"{AGAIN} If the new copy has them too, the model itself is damaged."
+                f"{AGAIN} If the new copy has them too, the model itself is damaged.",
+                stored.rpartition(".")[0],
             )
         return tensor
 
