@@ -17,7 +17,7 @@ _INT4_BAND = 512  # rows; torch interleaves runs of up to 64, so bands of a mult
 class Coded:
     """w = (value - zero) * scale, for each group of `group_size` columns. The last group may be partial."""
 
-    values: Tensor  # [rows, columns]: uint8 codes, or float8
+    values: Tensor  # [rows, columns]: uint8 codes, or finite float8_e4m3fn
     scales: Tensor  # float32 [rows, groups]
     zeros: Tensor | None  # uint8 [rows, groups]
     bits: int
@@ -52,14 +52,22 @@ class _Tiled:
 
     def _decode(self, rows: slice) -> Tensor:
         values = self.values[rows]
-        tile = (torch.cat([values & 15, values >> 4], 1) if self.paired else values).float()
+        if self.paired:
+            values = torch.cat([values & 15, values >> 4], 1)
+        tile = _widen_fp8(values) if values.is_floating_point() else values.float()
         columns = tile.shape[1]
         if missing := -columns % self.group_size:
             tile = torch.nn.functional.pad(tile, (0, missing))
-        groups = tile.unflatten(1, (-1, self.group_size))
+        groups: Tensor = tile.unflatten(1, (-1, self.group_size))
         if self.zeros is not None:
             groups.sub_(self.zeros[rows, :, None])
         return groups.mul_(self.scales[rows, :, None]).flatten(1)[:, :columns]
+
+
+def _widen_fp8(values: Tensor) -> Tensor:
+    """E4M3's bits moved to their places in a float16, whose exponent bias is 8 more. torch's CPU cast is far slower."""
+    halves = values.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    return halves.view(torch.float16).float().mul_(256)
 
 
 class _Int4OnCpu:

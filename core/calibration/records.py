@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 MAX_ROW_CHARS = 1 << 26
-TOO_LONG = f"it is longer than the limit of {MAX_ROW_CHARS >> 20} million characters"
+TOO_LONG = f"it is longer than the limit of {MAX_ROW_CHARS // 10**6} million characters"
 
 Chat = list[dict[str, Any]]  # messages with a role and a content, as chat templates take them
 

@@ -90,7 +90,7 @@ def scoring_samples(
         raise Refused(f"There is no file {text}. Check the path.")
     else:
         ids = draw_samples(
-            Sampling(calibration=(str(text),), samples=count, seq_len=length, shuffle=False), tokenizer
+            Sampling.checked(calibration=(str(text),), samples=count, seq_len=length, shuffle=False), tokenizer
         ).ids
     usable = [sample for sample in ids if len(sample) == length] or [sample for sample in ids if len(sample) > 1]
     if not usable:

@@ -4,14 +4,13 @@ import csv
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from bitlathe.core.calibration.columns import is_known, plain_name
 from bitlathe.core.calibration.records import MAX_ROW_CHARS, Record
 from bitlathe.core.calibration.text import split_lines
 
 _ONE_COLUMN = "\x1f"  # a separator that never occurs, so that commas in a lone column stay text
-_SEPARATORS = (",", ";", "\t", "|", _ONE_COLUMN)
 _MAX_TITLE_ROWS = 20
 _NOT_A_NAME = re.compile(r"^[\d\s.,:/+-]+$|[.!?。]$|\n|(\S+\s+){4}|.{49}")
 
@@ -22,8 +21,11 @@ class NoHeader(Exception):
 
 class _Layout(NamedTuple):
     separator: str
-    quoted: bool
-    header: Record
+    quoted: bool = True
+    spaced: bool = True  # a space follows each separator, and is not part of the cell
+
+
+_LAYOUTS = [_Layout(separator) for separator in (",", ";", "\t", "|", _ONE_COLUMN)]
 
 
 def read_table(head: str, blocks: Iterable[str], column: str | None) -> Iterator[Record]:
@@ -31,9 +33,9 @@ def read_table(head: str, blocks: Iterable[str], column: str | None) -> Iterator
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     if not head.strip():
         return
-    separator, quoted, header = _find_layout(head.split("\n"), column)
+    layout, header = _find_header(head.split("\n"), column)
     names = _distinct(header.value)
-    for row in _rows(split_lines(blocks), separator, quoted):
+    for row in _rows(split_lines(blocks), layout):
         if row.number <= header.number or row.value == header.value:  # files that were joined repeat their header
             continue
         if row.problem:
@@ -44,11 +46,11 @@ def read_table(head: str, blocks: Iterable[str], column: str | None) -> Iterator
             yield Record(row.number, dict(zip(names, row.value, strict=False)))
 
 
-def _rows(lines: Iterable[str], separator: str, quoted: bool) -> Iterator[Record]:
+def _rows(lines: Iterable[str], layout: _Layout) -> Iterator[Record]:
     """The rows that are not blank, as lists of cells."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Final = csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE
     ended = (line.lstrip("\ufeff") + "\n" for line in lines)
-    reader = csv.reader(ended, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)
+    reader = csv.reader(ended, delimiter=layout.separator, quoting=quoting, strict=True, skipinitialspace=layout.spaced)
     while True:
         number = reader.line_num + 1
         try:
@@ -74,32 +76,30 @@ def _distinct(cells: list[str]) -> list[str]:
     return list(names)
 
 
-def _find_layout(lines: list[str], column: str | None) -> _Layout:
-    """Of all the ways to read the first rows, the one whose header fits the rows under it best."""
-    best, best_score = None, (False, False, 0.0, 0)
-    # Many programs write tab-separated text with no quoting at all.
-    for separator, quoted in [*((each, True) for each in _SEPARATORS), ("\t", False)]:
-        rows = list(islice(_rows(lines, separator, quoted), 200))
+def _find_header(lines: list[str], column: str | None) -> tuple[_Layout, Record]:
+    """Of all the ways to read the first rows, the first whose header is the most convincing."""
+    # Many programs write tab-separated text with no quoting, which shows where a cell goes on after a quotation.
+    unquoted = any(re.search(r'(^|\t)"[^"\t]*"[^"\t]', line) for line in lines[:1000])
+    candidates = []
+    for layout in _LAYOUTS:
+        layout = layout._replace(quoted=not (unquoted and layout.separator == "\t"))
+        rows = list(islice(_rows(lines, layout), 200))
         for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
-            names = [cell.strip() for cell in row.value or () if cell.strip()]
-            known = any(is_known(name) or plain_name(name) == plain_name(column or "") for name in names)
-            odd = sum(bool(_NOT_A_NAME.search(name)) for name in names)
-            if not names or odd > (len(names) - 1) // 3 * known or (len(row.value) == 1) != (separator == _ONE_COLUMN):
-                continue
-            under = rows[index + 1 :]
-            fitting = [each for each in under if each.value and _width(row.value) <= len(each.value)]
-            fit = sum(_width(each.value) <= len(row.value) for each in fitting) / len(under) if under else 0.0
-            # Coarse, so that one torn row does not make a later row look like the better header.
-            score = (known, len(names) > 1 and fit >= 0.5, float(fit >= 0.5), len(names))
-            if score > best_score or (not quoted and score == best_score and _stray_quotes(lines)):
-                best, best_score = _Layout(separator, quoted, row), score
-                if not quoted:
-                    break
-    if best is None:
+            if not row.problem and (len(row.value) == 1) == (layout.separator == _ONE_COLUMN):
+                candidates.append((_header_score(row.value, rows[index + 1 :], column), layout, row))
+    score, layout, header = max(candidates, key=lambda each: each[0], default=((), _LAYOUTS[0], Record(0)))
+    if not score:
         raise NoHeader
-    return best
+    spaced = f"{layout.separator} " in lines[header.number - 1]
+    return layout._replace(spaced=spaced), header
 
 
-def _stray_quotes(lines: list[str]) -> bool:
-    """Whether a cell begins with a quotation and goes on after it, as no quoting program writes."""
-    return any(re.search(r'(^|\t)"[^"\t]*"[^"\t]', line) for line in lines[:1000])
+def _header_score(cells: list[str], under: list[Record], column: str | None) -> tuple[int, ...]:
+    """Empty if it cannot be a header. Coarse, so that one torn row does not make a later row look better."""
+    names = [cell.strip() for cell in cells if cell.strip()]
+    known = any(is_known(name) or plain_name(name) == plain_name(column or "") for name in names)
+    if sum(bool(_NOT_A_NAME.search(name)) for name in names) > ((len(names) - 1) // 3 if known else 0):
+        return ()
+    whole = [row.value for row in under if row.value and _width(cells) <= len(row.value)]
+    fits = 2 * sum(_width(row) <= len(cells) for row in whole) >= max(len(under), 1)
+    return known, fits and len(names) > 1, fits, len(names)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from bitlathe.core.calibration.columns import is_known
 from bitlathe.core.events import Finding, Severity
 from bitlathe.core.project.settings import Sampling
 
@@ -40,7 +41,8 @@ class Tally:
             guesses = _some([f"{name} as {page}" for name, page in self.code_pages.items()])
             advice = "If the samples look wrong, save the text as UTF-8."
             yield _finding("encoding", "warning", "calibration", f"Not being Unicode, read {guesses}.", advice)
-        if self.used_columns and len(self.columns) > 1 and list(self.used_columns) != [(sampling.column,)]:
+        obvious = len(self.columns) == 1 and all(map(is_known, self.columns))
+        if self.used_columns and not obvious and list(self.used_columns) != [(sampling.column,)]:
             names = _some([" + ".join(map(repr, choice)) for choice in self.used_columns])
             yield _finding("column", "info", "column", f"The text was taken from {names}.")
         if self.template_problem:

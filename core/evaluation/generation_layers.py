@@ -57,16 +57,14 @@ def serving_block(network: Network, index: int, plain: dict[str, Tensor], packed
         routed = block.get_submodule(network.module_path(experts.module))
         assert isinstance(routed, RoutedExperts)
         activation = routed.experts[0].activation  # type: ignore[attr-defined]
-        routed.experts = [
-            partial(_expert, activation, *map(parts.pop, experts.names(expert))) for expert in range(experts.count)
-        ]
+        routed.experts = [_expert(activation, *map(parts.pop, experts.names(e))) for e in range(experts.count)]
     for name, part in parts.items():
         block.set_submodule(network.module_path(name), part)
     return block
 
 
-def _expert(activation: Product, gate: Product, up: Product, down: Product, tokens: Tensor) -> Tensor:
-    return down(activation(gate(tokens)) * up(tokens))
+def _expert(activation: Product, gate: Product, up: Product, down: Product) -> Product:
+    return lambda tokens: down(activation(gate(tokens)) * up(tokens))
 
 
 def _parts(network: Network, index: int, plain: dict[str, Tensor], packed: Packed) -> Iterator[tuple[str, _Part]]:

@@ -32,6 +32,10 @@ class Decoder(Network):
         self._body.embed_tokens.weight = table = self._parameter(weights.tensor(architecture.embedding))
         head = f"{architecture.head}.weight"
         self._model.lm_head.weight = table if architecture.tied else self._parameter(weights.tensor(head))
+        # Given a slice of the prompt's states, torch would copy the whole head to multiply it as a batch.
+        self._model.lm_head.register_forward_pre_hook(
+            lambda _, inputs: inputs[0].clone(memory_format=torch.contiguous_format)
+        )
         # transformers renamed this argument within the releases that are supported.
         self._cache_name = (
             "cache" if "cache" in inspect.signature(self._model.forward).parameters else "past_key_values"
@@ -50,7 +54,6 @@ class Decoder(Network):
     def _load(self, weights: Checkpoint | Export, index: int) -> nn.Module:
         if isinstance(weights, Checkpoint):
             return serving_block(self, index, weights.block(index), {})
-        plain, names = weights.stored_block(index)
-        path = weights.architecture.block_path(index)
-        packed = {name: partial(weights.weight, f"{path}.{name}") for name in names}
-        return serving_block(self, index, plain, packed)
+        path, modules = weights.architecture.block_path(index), weights.inventory.blocks[index]
+        packed = {each.name: partial(weights.weight, f"{path}.{each.name}") for each in modules if each.packed}
+        return serving_block(self, index, weights.stored_block(index).plain, packed)

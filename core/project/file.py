@@ -53,7 +53,7 @@ def save_project(project: Project, path: Path) -> None:
             document = read_toml(path)
             before = _written(_project(document, folder), folder)
         else:
-            document = tomlkit.document().add("version", VERSION)
+            document = tomlkit.parse(f"version = {VERSION}\n")
             before = {name: field.default for name, field in Job.model_fields.items()} | {"runs": ()}
         spelt = {_setting_name(key): key for key in document}
         changes = {name: value for name, value in _written(project, folder).items() if value != before[name]}
@@ -147,18 +147,18 @@ def _locate(name: str, entry: Any, folder: Path) -> str:
     if not is_local(str(folder / entry)):
         entry = entry.strip()
         if _PATHS[name](entry):
-            return entry
+            return str(entry)
         if os.name != "nt" and _WINDOWS_ROOT.match(entry):
             raise Refused(
                 f"{name} is the Windows path {entry}. Give a path on this machine, or one relative to the file."
             )
         entry = entry.replace("\\", "/")
-    return os.path.normpath(folder / os.path.expanduser(entry))  # noqa: PTH111 (pathlib raises for an unknown user)
+    return os.path.normpath(folder / os.path.expanduser(str(entry)))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
 def _written(project: Project, folder: Path) -> dict[str, Any]:
     """Every setting as the file would hold it."""
-    values = {"model": None, "output": None, **project.job.model_dump(), "runs": project.runs}
+    values: dict[str, Any] = {"model": None, "output": None, **project.job.model_dump(), "runs": project.runs}
     for name in _PATHS:
         entries = values[name] if name in _LISTS else [values[name]]
         relative = tuple(_relative(name, str(entry), folder) for entry in entries)

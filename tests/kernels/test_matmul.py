@@ -37,3 +37,11 @@ def test_four_bit_weights_stay_near_half_a_byte_each(dtype):
     product = prepare(coded(256, 512, 128, 4)[0], torch.device("cpu"), dtype)
     held = sum(each.untyped_storage().nbytes() for each in vars(product).values() if torch.is_tensor(each))
     assert 0.5 <= held / (256 * 512) < 0.55
+
+
+def test_every_finite_fp8_value_is_exact():
+    values = torch.tensor([[code] for code in range(256) if code & 127 != 127], dtype=torch.uint8).view(
+        torch.float8_e4m3fn
+    )
+    product = prepare(Coded(values, torch.ones(254, 1), None, 8, 1), torch.device("cpu"), torch.float32)
+    assert torch.equal(product(torch.ones(1, 1)), values.float().T)

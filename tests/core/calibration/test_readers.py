@@ -19,7 +19,7 @@ ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 quick = settings(derandomize=True, deadline=None, max_examples=80, suppress_health_check=list(HealthCheck))
 texts = st.lists(
-    st.text(st.sampled_from(list('ab ,;\t|"\\\n{}[]é中😀\u2028')), max_size=30).map(lambda text: f"Row {text}"),
+    st.text(st.sampled_from(list('ab ,;\t|"\\\n{}[]é中😀\u2028')), max_size=30).map(lambda text: f"{text}a."),
     min_size=1,
     max_size=6,
 )
@@ -133,6 +133,11 @@ def test_a_torn_row_is_named_by_file_and_line_unless_skipped(draw, read, file, n
 def test_tab_separated_text_may_be_unquoted(read, file):
     texts = ['"Stop," she said.', '"Never', 'It is 5" wide.']
     assert read(file("a.tsv", "text\tid\n" + "".join(f"{text}\t1\n" for text in texts))) == texts
+
+
+def test_a_space_after_the_separator_is_text_unless_the_header_has_it_too(read, file):
+    assert read(file("a.csv", 'id, text\n1, "Yes, quite"\n')) == ["Yes, quite"]
+    assert read(file("a.csv", "id,text\n1,  indented\n")) == ["  indented"]
 
 
 def test_an_unclear_column_is_asked_for(draw, read, file):

@@ -25,7 +25,7 @@ STEPS = 6
 def exported(folder, family, **settings):
     source = tiny_model(folder / "source", family)
     engine = "vllm-0.10" if family == "baichuan" else None
-    job = Job(**dict(model=str(source), output=folder / "export", method="rtn", eval=False, engine=engine) | settings)
+    job = Job(model=str(source), output=folder / "export", method="rtn", eval=False, engine=engine, **settings)
     list(pipeline.run(job))
     return Export(job.output)
 
