@@ -1,3 +1,19 @@
-"""Quantize a language model into a checkpoint that is known to load."""
+"""Quantize a language model into a checkpoint that is known to load.
+
+The names in `__all__` are the public interface; every module below this one is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bitlathe.app.api import BitlatheError, Refused, RunFailed, check, evaluate, generate, quantize, repair
 
 __version__ = "0.1.0"
+__all__ = ["BitlatheError", "Refused", "RunFailed", "check", "evaluate", "generate", "quantize", "repair"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'bitlathe' has no attribute {name!r}")
+    return getattr(import_module("bitlathe.app.api"), name)

@@ -1,0 +1,107 @@
+"""The Python interface, re-exported as `bitlathe`. Settings have the names and defaults of a project file's keys."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from bitlathe.core.errors import BitlatheError, Refused, RunFailed
+from bitlathe.core.events import Event, Scores
+from bitlathe.core.project.settings import Job, Target
+
+__all__ = ["BitlatheError", "Refused", "RunFailed", "check", "evaluate", "generate", "quantize", "repair"]
+
+Location = str | PathLike[str]
+Listener = Callable[[dict[str, Any]], object]
+_AUTOAWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size", "modules_to_not_convert": "skip"}
+
+
+def quantize(
+    model: Location,
+    output: Location,
+    *,
+    quant_config: Mapping[str, Any] | None = None,
+    on_event: Listener | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Quantize `model` into the folder `output`, or resume doing so. Returns the `finished` event."""
+    job = Job.checked(model=fspath(model), output=output, **_settings(settings, quant_config))
+    from bitlathe.core.pipeline import run
+
+    return _last(run(job), on_event)
+
+
+def check(
+    model: Location, *, quant_config: Mapping[str, Any] | None = None, as_is: bool = False, **target: Any
+) -> dict[str, Any]:
+    """What `bitlathe check --json` prints."""
+    from bitlathe.app.checking import as_object, examine
+
+    return as_object(examine(fspath(model), Target.checked(**_settings(target, quant_config)), as_is))
+
+
+def repair(
+    checkpoint: Location, output: Location, *, overwrite: bool = False, on_event: Listener | None = None, **target: Any
+) -> dict[str, Any]:
+    """Write a copy of a quantized checkpoint that loads on `target`. Returns the `finished` event."""
+    checked = Target.checked(**_settings(target, None))
+    from bitlathe.core.repair.repair import repair
+
+    return _last(repair(fspath(checkpoint), Path(output), checked, overwrite), on_event)
+
+
+def evaluate(
+    export: Location, reference: Location, *, text: Location | None = None, device: str = "auto"
+) -> dict[str, Any]:
+    """What `bitlathe eval --json` prints."""
+    from bitlathe.core.evaluation.standalone import evaluate
+
+    steps: Generator[Event, None, Scores] = evaluate(
+        fspath(export), fspath(reference), Path(text) if text else None, device
+    )
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return dict(end.value)
+
+
+def generate(model: Location, prompt: str, *, max_tokens: int = 128, device: str = "auto") -> Iterator[str]:
+    """The greedy answer to `prompt`, in pieces as they are made."""
+    from bitlathe.core.evaluation.generation import generate
+
+    return generate(fspath(model), prompt, max_tokens, device=device)
+
+
+def _settings(given: dict[str, Any], quant_config: Mapping[str, Any] | None) -> dict[str, Any]:
+    settings = _from_autoawq(quant_config or {})
+    for name, value in given.items():
+        if settings.setdefault(name, value) != value:
+            raise Refused(f"{name} is {value!r}, but quant_config makes it {settings[name]!r}. Give only one of them.")
+    for name in {"calibration", "skip"} & settings.keys():
+        values = settings[name] if isinstance(settings[name], list | tuple) else [settings[name]]
+        settings[name] = [fspath(each) if isinstance(each, PathLike) else each for each in values if each is not None]
+    return settings
+
+
+def _from_autoawq(config: Mapping[str, Any]) -> dict[str, Any]:
+    if unknown := sorted(config.keys() - {*_AUTOAWQ_KEYS, "zero_point", "version"}):
+        raise Refused(
+            f"quant_config has no key {unknown[0]!r}. Its keys: {', '.join(_AUTOAWQ_KEYS)}, zero_point, version."
+        )
+    if str(config.get("version", "gemm")).lower() != "gemm":
+        raise Refused(
+            f"quant_config's version is {config['version']!r}, but vLLM reads only the GEMM layout. Use 'GEMM'."
+        )
+    if not config.get("zero_point", True):
+        raise Refused("AWQ's GEMM layout needs zero_point True. For symmetric weights, use format='gptq' instead.")
+    return {ours: config[theirs] for theirs, ours in _AUTOAWQ_KEYS.items() if config.get(theirs) is not None}
+
+
+def _last(events: Iterable[Event], on_event: Listener | None) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for event in events:
+        plain = event.model_dump(mode="json")
+        if on_event:
+            on_event(plain)
+    return plain
