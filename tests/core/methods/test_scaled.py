@@ -1,0 +1,64 @@
+import pytest
+import torch
+from streamed import IDS
+from tiny import FAMILY_NAMES
+
+from bitlathe.core.methods.observe import columns_of
+from bitlathe.core.methods.scaled import ScaledBlock, for_expert, source_rows
+from bitlathe.core.models.checkpoint import Checkpoint
+from bitlathe.core.models.description import EXPERT, Feed
+from bitlathe.core.models.network import Network
+
+CPU = torch.device("cpu")
+
+
+def randomly_scaled(architecture, index, weights, without_bystanders=False):
+    block, generator = architecture.blocks[index], torch.Generator().manual_seed(index)
+    scaled = ScaledBlock(weights, architecture.family.norm_offset, torch.float32)
+    for feed in block.feeds:
+        columns = columns_of(block, feed)
+        tied = source_rows(feed.rows, columns, CPU) if feed.rows else torch.arange(columns)
+        feed = Feed(feed.source, feed.readers, feed.rows) if without_bystanders else feed
+        for each in [for_expert(feed, e) for e in range(block.experts.count)] if EXPERT in feed.source else [feed]:
+            scaled.fold(each, torch.randn(int(tied.max()) + 1, generator=generator).exp()[tied])
+    return scaled.plain()
+
+
+def logits_and_routing(checkpoint, change):
+    architecture, chosen = checkpoint.architecture, []
+    network = Network(architecture, CPU, torch.float32)
+    hidden = network.embed(checkpoint.tensor(architecture.embedding), IDS)
+    for index, description in enumerate(architecture.blocks):
+        block = network.build_block(index, change(architecture, index, checkpoint.block(index)))
+        if description.experts:
+            experts = block.get_submodule(network.module_path(description.experts.module))
+            experts.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1].sort().values.tolist()))
+        hidden = network.run_block(index, block, hidden)
+    head = checkpoint.tensor(architecture.embedding if architecture.tied else f"{architecture.head}.weight")
+    return network.logits(checkpoint.tensor(architecture.final_norm), head, hidden), chosen
+
+
+@pytest.mark.parametrize("family", FAMILY_NAMES)
+def test_scaling_alone_changes_neither_logits_nor_routing(shared_model, family):
+    checkpoint = Checkpoint(shared_model(family))
+    logits, routing = logits_and_routing(checkpoint, lambda _architecture, _index, weights: weights)
+    scaled_logits, scaled_routing = logits_and_routing(checkpoint, randomly_scaled)
+    assert (scaled_logits - logits).norm() < 1e-4 * logits.norm()
+    assert scaled_routing == routing
+
+
+def test_a_router_left_unscaled_would_be_noticed(shared_model):
+    checkpoint = Checkpoint(shared_model("deepseek_v2"))
+    _, routing = logits_and_routing(checkpoint, lambda _architecture, _index, weights: weights)
+    assert logits_and_routing(checkpoint, lambda *block: randomly_scaled(*block, without_bystanders=True))[1] != routing
+
+
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_readers_are_scaled_by_what_the_stored_norm_really_divides_by(offset, dtype):
+    gain = torch.tensor([0.0, 1.0, 0.3, -2.0, 3e4, 1e-4])
+    weights = {"norm.weight": (gain - offset).to(dtype), "reader.weight": torch.ones(1, 6)}
+    scaled = ScaledBlock(weights, offset, dtype)
+    scaled.fold(Feed("norm", ("reader",)), torch.tensor([3.0, 1.37, 60.0, 0.11, 1 / 64, 64.0]))
+    product = (scaled.plain()["norm.weight"].float() + offset) * scaled.weight("reader")[0]
+    torch.testing.assert_close(product, weights["norm.weight"].float() + offset, rtol=1e-6, atol=0)

@@ -1,0 +1,119 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bitlathe.core.formats.scheme import Grid
+from bitlathe.core.methods.awq import search_scales
+from bitlathe.core.methods.grids import round_to_nearest
+from bitlathe.core.methods.losses import relative_errors
+from bitlathe.core.methods.metric import damped, factor
+from bitlathe.core.methods.refit import STRENGTH, corrections
+from bitlathe.core.methods.solver import METHODS
+from bitlathe.core.methods.statistics import Accumulator, statistics_of
+
+GRID = Grid(4, 32, symmetric=False)
+grids = st.builds(Grid, st.sampled_from([4, 8]), st.sampled_from([32, 64]), st.booleans())
+
+
+def problem(seed=0, rows=24, columns=128, tokens=2000):
+    """Weights, and inputs whose channels are correlated and of very different sizes."""
+    torch.manual_seed(seed)
+    inputs = torch.randn(tokens, columns) + torch.randn(tokens, 8) @ torch.randn(8, columns)
+    return torch.randn(1, rows, columns), inputs * torch.randn(columns).exp()
+
+
+def measured(inputs, drift=None):
+    sums = Accumulator(inputs.shape[1], torch.device("cpu"), 0 if drift is None else drift.shape[1])
+    for rows in torch.arange(len(inputs)).split(700):
+        sums.add(inputs[rows], None, None if drift is None else drift[rows])
+    return statistics_of([sums])
+
+
+def output_error(weight, result, inputs):
+    return (inputs @ (result - weight)[0].T).square().sum().item()
+
+
+def test_statistics_and_losses_equal_the_dense_computation():
+    weight, inputs = problem(columns=416, tokens=5000)
+    statistics, rounded = measured(inputs), round_to_nearest(weight, GRID).dequantize()
+    torch.testing.assert_close(statistics.moments[0], inputs.T @ inputs / 5000, rtol=1e-3, atol=1e-3)
+    assert statistics.peaks[0] == inputs.abs().max()
+    dense = output_error(weight, rounded, inputs) / output_error(weight, 0 * weight, inputs)
+    errors = relative_errors(weight[0], rounded[0], rounded[0], statistics.moments[0])
+    assert errors.tolist() == pytest.approx([dense, dense], rel=0.02)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_gptq_equals_the_papers_column_by_column_update(symmetric):
+    weight, inputs = problem()
+    metric = damped(measured(inputs))
+    solved, _ = METHODS["gptq"].solve(weight, metric, Grid(4, 32, symmetric))
+    rest, inverse = weight[0].double(), metric[0].double().inverse()
+    scales, zeros = (each[0].double().repeat_interleave(32, 1) for each in (solved.scales, solved.zeros))
+    codes = torch.empty_like(rest)
+    for column in metric[0].diagonal().argsort(descending=True):
+        codes[:, column] = (rest[:, column] / scales[:, column] + zeros[:, column]).round().clamp(0, 15)
+        error = rest[:, column] - (codes[:, column] - zeros[:, column]) * scales[:, column]
+        rest = rest - error.outer(inverse[column] / inverse[column, column])
+        inverse = inverse - inverse[:, column].outer(inverse[column]) / inverse[column, column]
+    assert (codes == solved.codes[0]).float().mean() > 0.995  # a near tie may fall the other way in float32
+
+
+def test_each_solver_beats_the_simpler_one():
+    weight, inputs = problem(rows=128)
+    metric = damped(measured(inputs))
+    solved = [METHODS[name].solve(weight, metric, GRID)[0].dequantize() for name in ("rtn", "awq", "gptq", "best")]
+    rtn, clipped, compensated, descended = (((each - weight) @ metric * (each - weight)).sum() for each in solved)
+    assert clipped < 0.7 * rtn and compensated < 0.7 * clipped and descended < compensated
+
+
+def test_a_batch_is_solved_as_its_entries_are_alone():
+    problems = [problem(seed) for seed in range(3)]
+    weights, metrics = [each for each, _ in problems], [damped(measured(inputs)) for _, inputs in problems]
+    for name in ("awq", "best"):
+        together = METHODS[name].solve(torch.cat(weights), torch.cat(metrics), GRID)[0].codes
+        alone = torch.cat([METHODS[name].solve(*each, GRID)[0].codes for each in zip(weights, metrics, strict=True)])
+        assert (together == alone).float().mean() > 0.99
+
+
+@given(grids, st.sampled_from(list(METHODS)), st.integers(1, 40), st.sampled_from([1e-9, 1e-3, 1.0, 1e3]))
+def test_any_solution_is_storable_and_keeps_dead_groups_zero(grid, method, tokens, size):
+    weight, inputs = problem(tokens, rows=5, tokens=tokens)
+    weight *= size
+    weight[..., 64:], inputs[:, 64:], weight[:, 0] = 0, 0, 0  # as padding leaves them
+    inputs[:, 1] = inputs[:, 0]
+    solved, extra = METHODS[method].solve(weight, damped(measured(inputs)), grid)
+    assert extra == [0.0]
+    assert max(solved.codes.max(), solved.zeros.max()) <= 2**grid.bits - 1
+    assert solved.scales.equal(solved.scales.half().float()) and solved.scales.equal(solved.scales.bfloat16().float())
+    assert solved.scales.isfinite().all() and solved.scales.ne(0).all()
+    assert not solved.dequantize()[..., 64:].any() and not solved.dequantize()[:, 0].any()
+
+
+def test_a_matrix_that_will_not_factor_gets_more_damping_and_then_no_coupling():
+    matrices = torch.tensor([[[1.0, c], [c, 1.0]] for c in (0.5, 1.05, 1.5, 5.0)])
+    factored = factor(matrices)
+    assert factored.extra_damping == [0.0, 0.1, 1.0, None]
+    assert factored.coupling[:, 1, 0].tolist() == pytest.approx([0.5, 1.05 / 1.1, 0.75, 0.0])
+
+
+def test_scales_lower_the_real_output_error_and_respect_ties():
+    weight, inputs = problem(rows=128)
+    ties = torch.arange(128) % 64
+    search = search_scales(weight, inputs.square().mean(0)[None], GRID, ties)
+    scaled = round_to_nearest(weight * search.scales, GRID).dequantize() / search.scales
+    assert output_error(weight, scaled, inputs) < 0.8 * output_error(
+        weight, round_to_nearest(weight, GRID).dequantize(), inputs
+    )
+    assert search.scales[0, :64].equal(search.scales[0, 64:])
+    assert search.curves[0][0] == (0.0, 1.0)
+
+
+def test_a_drift_is_corrected_where_the_input_explains_it_and_not_where_it_is_noise():
+    torch.manual_seed(0)
+    inputs, cause = torch.randn(4000, 64), torch.randn(8, 64)
+    statistics = measured(inputs, torch.cat([inputs @ cause.T, 8 * torch.randn(4000, 8)], 1))
+    fitted = corrections(statistics, statistics.drift, damped(statistics))[0]
+    assert (fitted[:8] - STRENGTH * cause).norm() < 0.1 * (STRENGTH * cause).norm()
+    assert fitted[8:].norm() < 0.03 * fitted[:8].norm()
