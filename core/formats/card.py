@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
 from bitlathe import __version__
@@ -18,14 +19,35 @@ def write_model_card(folder: Path, plan: Plan, job: Job, scores: Scores | None, 
         f"Made by bitlathe {__version__}. The source model's licence applies.",
         "## Serving",
         f"Planned for {plan.engine} at tensor-parallel size {job.tp}. `bitlathe check` lists the other sizes.",
-        "\n".join(f"    {line}" for line in serve_command.splitlines()),
+        _indented(serve_command),
         "## Settings",
         _table(("Setting", "Value"), _settings(plan, job)),
         "## Quality",
         _quality(scores),
     ]
+    _write(folder, sections)
+
+
+def write_repair_card(folder: Path, source: Path, steps: Sequence[str], serve_command: str) -> None:
+    """The original's card, which holds its credits and licence, followed by what the repair changed."""
+    original = (source / "README.md").read_bytes() + b"\n\n" if (source / "README.md").is_file() else b""
+    sections = [
+        f"## Repaired by bitlathe {__version__}",
+        "Every weight decodes to the same value as before. The changes were to:",
+        "\n".join(f"- {step}" for step in steps or ["copy it"]),
+        "To serve this copy:",
+        _indented(serve_command),
+    ]
+    _write(folder, sections, original)
+
+
+def _write(folder: Path, sections: list[str], start: bytes = b"") -> None:
     text = "\n\n".join(sections) + "\n"
-    write_whole(folder / "README.md", lambda partial: partial.write_bytes(text.encode(errors="replace")))
+    write_whole(folder / "README.md", lambda partial: partial.write_bytes(start + text.encode(errors="replace")))
+
+
+def _indented(command: str) -> str:
+    return "\n".join(f"    {line}" for line in command.splitlines())
 
 
 def _is_hub_id(name: str) -> bool:
@@ -45,7 +67,7 @@ def _front_matter(plan: Plan, job: Job) -> str:
 
 
 def _settings(plan: Plan, job: Job) -> dict[str, str]:
-    rows = {"Format": plan.scheme.format, "Method": job.chosen_method}
+    rows: dict[str, str] = {"Format": plan.scheme.format, "Method": job.chosen_method}
     if grid := plan.scheme.grid:
         zeros = "symmetric" if grid.symmetric else "with zero points"
         rows["Weights"] = f"{grid.bits} bit in groups of {grid.group_size}, {zeros}"

@@ -18,7 +18,7 @@ class IntWeight:
 
     def dequantize(self) -> Tensor:
         """float32 [rows, columns]."""
-        grouped = self.codes.unflatten(-1, (self.scales.shape[-1], -1)).float()
+        grouped: Tensor = self.codes.unflatten(-1, (self.scales.shape[-1], -1)).float()
         return grouped.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(-2)
 
     @staticmethod

@@ -13,6 +13,7 @@ from bitlathe.core.errors import Refused, RunFailed
 from bitlathe.core.events import Event, Finding, Finished, Phase, Started
 from bitlathe.core.failures import explained
 from bitlathe.core.formats import files
+from bitlathe.core.formats.card import write_repair_card
 from bitlathe.core.formats.config_file import legacy_keys
 from bitlathe.core.formats.inventory import SIDE_CONFIGS
 from bitlathe.core.formats.layout import quantization_config, serve_line
@@ -39,7 +40,7 @@ STALE_KEYS = ("w_bit", "q_group_size", "modules_in_block_to_quantize", "format",
 
 def repair(checkpoint: str | Path, output: Path, target: Target, overwrite: bool = False) -> Iterator[Event]:
     """Streams one block at a time. The output appears only once it has been decoded and compared with the original."""
-    began = time.time()
+    began, output = time.time(), Path(output).expanduser().resolve()
     check_output(output, None, overwrite)
     before = audit(checkpoint, target)
     layout = _choose_layout(before, target)  # refuses what config.json shows, before any download
@@ -52,10 +53,11 @@ def repair(checkpoint: str | Path, output: Path, target: Target, overwrite: bool
     source = Export(folder)
     _refuse_reordering(source)
     rewrite = Rewrite(source, layout.scheme, source.architecture.changed(layout.changes), before.engine)
-    blocks = len(rewrite.blocks)
+    blocks, found = len(rewrite.blocks), {finding.code for finding in before.findings}
+    steps = [*layout.steps, *(step for code, step in MENDED.items() if code in found)]
     with explained("run the same command again."), staged_output(output, folder, overwrite) as staged:
         yield _started(str(checkpoint), output, overwrite, before, layout, began)
-        yield from _announce(before, layout)
+        yield from _announce(steps, target)
         shards = []
         for index, contents in enumerate(rewrite.blocks):
             yield Phase(name="export", detail=f"block {index + 1} of {blocks}", done=index, total=blocks)
@@ -69,14 +71,20 @@ def repair(checkpoint: str | Path, output: Path, target: Target, overwrite: bool
         for done, contents in enumerate([*rewrite.blocks, rewrite.rest]):
             yield Phase(name="evaluate", detail="comparing with the original", done=done, total=blocks + 1)
             rewrite.verify(repaired, contents)
+        finished = _finished(output, before, after, time.time() - began)
+        write_repair_card(staged, folder, steps, finished.serve_command)
     yield from after.findings
-    yield _finished(output, before, after, time.time() - began)
+    yield finished
 
 
 def _choose_layout(before: Audit, target: Target) -> RepairedLayout:
     scheme = before.scheme
     bits = scheme.grid.bits if scheme.grid else 8
-    if target.skip or target.bits not in (None, bits) or target.format not in (Target().format, scheme.format):
+    if (
+        target.skip
+        or target.bits not in (None, bits)
+        or target.format not in (Target.model_fields["format"].default, scheme.format)
+    ):
         raise Refused(
             f"A repair keeps this checkpoint's format ({bits}-bit {scheme.format}) and its choice of layers. "
             "Leave out --format, --bits and --skip, or quantize the original model."
@@ -115,13 +123,11 @@ def _refuse_reordering(source: Export) -> None:
                 )
 
 
-def _announce(before: Audit, layout: RepairedLayout) -> Iterator[Finding]:
-    found = {finding.code for finding in before.findings}
-    steps = [*layout.steps, *(step for code, step in MENDED.items() if code in found)]
+def _announce(steps: list[str], target: Target) -> Iterator[Finding]:
     for step in steps:
         yield Finding(code="repair", severity="info", message=f"The repair will {step}.")
     if not steps:
-        message = f"It already loads at TP {before.target.tp}, so the output is a copy with the same layout."
+        message = f"It already loads at TP {target.tp}, so the output is a copy with the same layout."
         yield Finding(code="nothing-to-repair", severity="info", message=message)
 
 
@@ -138,8 +144,6 @@ def _write_configs(staged: Path, rewrite: Rewrite, before: Audit, layout: Repair
     factor = stored_width_factor(source.architecture)
     document = source.architecture.changed({key: width * factor for key, width in layout.changes.items()}).document
     files.copy_companions(source.folder, staged)
-    if (source.folder / "README.md").is_file():
-        files.copy_file(source.folder / "README.md", staged / "README.md")
     for name in SIDE_CONFIGS:
         if (source.folder / name).is_file():
             files.write_json(staged / name, declared)
@@ -154,7 +158,8 @@ def _patched(config: dict[str, Any], fresh: dict[str, Any], scheme: Scheme) -> d
 
 
 def _started(model: str, output: Path, overwrite: bool, before: Audit, layout: RepairedLayout, began: float) -> Started:
-    settings = {name: getattr(before.target, name) for name in Target.model_fields} | {"format": layout.scheme.format}
+    settings = before.target.model_dump(include=set(Target.model_fields))
+    settings["format"] = layout.scheme.format
     return Started(
         release=__version__,
         time=began,

@@ -73,9 +73,9 @@ def _for_engine(architecture: Architecture, inventory: Inventory, engine: Engine
         for name, other in wanted.items()
         if name != other
     ]
-    # Its loader reshapes a scalar in the layers that it splits, but not in the others.
+    # Users of vLLM 0.5 met this in the layers that are not split. By 0.5.3 its loader reshapes these too.
     scalars = [
-        (name, f"{name} is a scalar. In a layer that is not split, vLLM 0.5 needs shape [1], or fails an assertion.")
+        (name, f"{name} is a scalar. In a layer that is not split, early vLLM 0.5 releases need shape [1].")
         for linear, name in inventory.scalar_scales
         if engine == "vllm-0.5" and linear.split == "none"
     ]

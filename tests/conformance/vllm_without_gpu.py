@@ -114,7 +114,9 @@ def build(folder, tp, rank, tensors=None, expert_parallel=False, dtype="bfloat16
             loaded = model.load_weights(iter(tensors.items()))
     finally:
         torch.set_default_dtype(torch.float32)
-    unloaded = [name for name, value in model.named_parameters() if name not in loaded and value.numel()]
+    # A shared expert's parameters have two names, and the loader reports one of them.
+    reached = {id(value) for name, value in model.named_parameters(remove_duplicate=False) if name in loaded}
+    unloaded = [name for name, value in model.named_parameters() if id(value) not in reached and value.numel()]
     return model, [name for name in unloaded if not name.endswith(OPTIONAL)]
 
 

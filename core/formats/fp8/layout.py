@@ -16,7 +16,7 @@ def scale_suffix(scheme: Scheme) -> str:
 
 def tensors(scheme: Scheme, rows: int, columns: int) -> dict[str, Stored]:
     blocks = (-(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK))
-    # One scale has shape [1], as vLLM 0.5 fails a bare assertion on a scalar.
+    # One scale has shape [1], as early vLLM 0.5 releases fail a bare assertion on a scalar.
     shape = {"fp8": (1,), "fp8-channel": (rows, 1), "fp8-block": blocks}[scheme.format]
     stored = {"weight": Stored(("F8_E4M3",), (rows, columns)), scale_suffix(scheme): Stored(SCALE_DTYPES, shape)}
     return stored | {"input_scale": Stored(SCALE_DTYPES, (1,))} if scheme.static_activations else stored

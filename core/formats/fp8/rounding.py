@@ -37,8 +37,8 @@ def _scale(peak: Tensor) -> Tensor:
 
 def _block_peaks(weight: Tensor) -> Tensor:
     rows, columns = weight.shape
-    whole = pad(weight.abs(), (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK))
-    return whole.unflatten(1, (-1, FP8_BLOCK)).amax(2).unflatten(0, (-1, FP8_BLOCK)).amax(1)
+    whole = pad(weight.abs(), (0, -columns % FP8_BLOCK, 0, -rows % FP8_BLOCK)).contiguous()
+    return whole.view(len(whole) // FP8_BLOCK, FP8_BLOCK, -1, FP8_BLOCK).amax((1, 3))
 
 
 def _round(weight: Tensor, scales: Tensor) -> Tensor:
