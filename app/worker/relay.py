@@ -15,6 +15,7 @@ from PySide6.QtCore import QObject, QSemaphore, QThread, QTimer, Signal
 
 from bitlathe.app.worker.messages import COMMAND, STOPPED, Message, Request, parse_message
 from bitlathe.core.events import Failed
+from bitlathe.core.program import own_command
 
 CHUNK_BYTES = 1 << 16
 GRACE_MS = 1000  # between asking the child to stop and killing it
@@ -109,43 +110,49 @@ class Worker(Relay):
             self._send([STOPPED if self._stopping else Failed(status=1, message=_cause(status, self.diagnostics))])
 
     def pause(self, paused: bool) -> None:
-        if self.child.poll() is None:
+        for process in self._processes():
             with contextlib.suppress(psutil.NoSuchProcess):
-                process = psutil.Process(self.child.pid)
                 (process.suspend if paused else process.resume)()
         self.paused = paused
 
     def stop(self) -> None:
         """A run is safe to kill at any moment, so the child gets only a moment to leave by itself."""
         self._stopping = True
-        self.pause(False)
+        if self.paused:
+            self.pause(False)
         self._hang_up()
-        QTimer.singleShot(GRACE_MS, self, self.child.kill)
+        QTimer.singleShot(GRACE_MS, self, self._kill)
 
     def shut_down(self) -> None:
         self._stopping = True
-        self.child.kill()
+        self._kill()
         super().shut_down()
+
+    def _processes(self) -> list[psutil.Process]:
+        """The child, and its own children where several workers share a run."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self.child.returncode is None:
+                child = psutil.Process(self.child.pid)
+                return [child, *child.children(recursive=True)]
+        return []
+
+    def _kill(self) -> None:
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
     def _hang_up(self) -> None:
         with contextlib.suppress(OSError):
             cast(IO[bytes], self.child.stdin).close()
 
 
-def child_command() -> list[str]:
-    """Our own program again. -P keeps the working folder, which may hold anyone's code, off sys.path."""
-    if getattr(sys, "frozen", False):
-        return [sys.executable, COMMAND]
-    return [sys.executable, "-P", "-m", "bitlathe", COMMAND]
-
-
 def _start_child(stderr: IO[bytes]) -> "subprocess.Popen[bytes]":
-    pipe = subprocess.PIPE
+    command, pipe = own_command(COMMAND), subprocess.PIPE
     if sys.platform == "win32":
         hidden = subprocess.CREATE_NO_WINDOW
-        return subprocess.Popen(child_command(), stdin=pipe, stdout=pipe, stderr=stderr, creationflags=hidden)
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=stderr, creationflags=hidden)
     # In a group of its own, a child that is paused when the window dies is hung up on by the system.
-    return subprocess.Popen(child_command(), stdin=pipe, stdout=pipe, stderr=stderr, process_group=0)
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=stderr, process_group=0)
 
 
 def _cause(status: int, diagnostics: str) -> str:

@@ -55,11 +55,12 @@ def nan_blocks(summary: RunSummary) -> list[int]:
 
 
 class HeatScale:
-    """Places an error between the least and the greatest cell of a run, on a log scale."""
+    """A log scale up to a run's worst cell. The best twentieth share its low end, or one would wash out the rest."""
 
     def __init__(self, summary: RunSummary) -> None:
         errors = [cell.worst.error for cell in summary.cells.values() if 0 < cell.worst.badness < math.inf]
-        self.low, self.high = min(errors, default=1.0), max(errors, default=1.0)
+        errors = sorted(errors) or [1.0]
+        self.low, self.high = errors[len(errors) // 20], errors[-1]
 
     def share(self, error: float) -> float:
         span = math.log(self.high / self.low)

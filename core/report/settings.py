@@ -41,7 +41,8 @@ SETTINGS = {
         "Leave out rows that cannot be read, and count them, instead of stopping.",
     ),
     "trust_tokenizer_code": ("Run the tokenizer's code", "Run Python code that came with the model, if you trust it."),
-    "device": ("Device", "Where the run computes: auto, cpu, cuda or cuda:N."),
+    "device": ("Device", "Where the run computes: the CPU, one GPU, or several with a worker on each."),
+    "workers": ("Workers", "How many processes share the run, with one GPU each where there are GPUs."),
     "threads": ("CPU threads", "How many threads the run uses; automatic is one for each core."),
     "eval": ("Score the export", "Read the export back, and compare it with the original on held-out text."),
     "overwrite": (
@@ -57,7 +58,7 @@ VALUES = {
         "fp8-channel": "FP8, for each channel",
         "fp8-block": "FP8, in blocks",
     },
-    "method": {"rtn": "Plain rounding", "awq": "AWQ", "gptq": "GPTQ", "awq+gptq": "AWQ + GPTQ"},
+    "method": {"rtn": "Plain rounding", "awq": "AWQ", "gptq": "GPTQ", "awq+gptq": "AWQ + GPTQ", "best": "Best"},
     "engine": {"autoawq": "AutoAWQ"},
 }
 

@@ -104,7 +104,8 @@ class CalibrationPage(SetupPage):
         )
         figures = card(row(*((figure, 1) for figure in self.figures.values())))
         busy = Busy(self.task, "Drawing the samples…")
-        return panel(column(busy, self.problem, figures, (sample, 1), (below, 1), spacing=12))
+        self._below = panel(below)
+        return panel(column(busy, self.problem, figures, (sample, 1), (self._below, 1), spacing=12))
 
     def add(self, *names: str) -> None:
         sources = (*self.session.draft.job.calibration, *filter(None, map(located, names)))
@@ -140,11 +141,10 @@ class CalibrationPage(SetupPage):
         )
         figures["Tokens for each expert"].setVisible(experts is not None)
         self.notes.set(samples.findings if samples else ())
-        self.notes.setVisible(samples is not None)
+        self._below.setVisible(samples is not None)
         self.number.setMaximum(len(samples.texts) if samples else 1)
         self._show_sample()
         if samples is None:
-            self.histogram.set([], [])
             for figure in figures.values():
                 figure.set()
             return

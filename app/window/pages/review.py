@@ -31,7 +31,7 @@ class ReviewPage(SetupPage):
         self.figures = {name: Figure(name) for name in ("Export size", "Quantized", "Peak memory", "Disk needed")}
         self._bars = {name: progress_bar(name) for name in self.figures}
         self.findings = FindingList("Nothing stands in the way, and nothing needed fixing.", session.go)
-        self.output, self.form = Form("output"), Form("device", "threads", "eval", "overwrite")
+        self.output, self.form = Form("output"), Form("device", "workers", "threads", "eval", "overwrite")
         for form in (self.output, self.form):
             form.edited.connect(self.edit)
         self.trial = Trial(session)
@@ -71,7 +71,8 @@ class ReviewPage(SetupPage):
             f"{value_label('format', job.format)} format  ·  by {value_label('method', job.chosen_method)}  ·  {data}"
         )
         self.about.setText(f"{job.model}  ·  {what}" if job.model else "The last look before the run.")
-        self.form.set_choices("device", ["auto", "cpu", *(f"cuda:{index}" for index in range(len(draft.gpus)))])
+        gpus = [f"cuda:{index}" for index in range(len(draft.gpus))]
+        self.form.set_choices("device", ["auto", "cpu", *gpus, *([",".join(gpus)] if len(gpus) > 1 else [])])
         for form in (self.output, self.form):
             form.show_values(job)
         self.trial.refresh()

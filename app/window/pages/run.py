@@ -45,12 +45,13 @@ class RunPage(Page):
         self.fold = button("Findings and log", lambda: None, "chip")
         self.fold.setCheckable(True)
         self.fold.toggled.connect(self.refresh)
-        self.header.addWidget(self.fold)
         self.pause = button("Pause", self._pause, tip="Freeze the run. It keeps its memory.")
         self.stop = button("Stop", session.runner.stop, tip="Finished blocks are kept, and Resume goes on from them.")
         self.to_result = self.link("See the result", "result", "primary")
         self.to_active = button("Show the active run", lambda: session.show_run(session.runner.active or "", "run"))
-        self.add_buttons(self.to_active, self.pause, self.stop, self.to_result)
+        for each in (self.pause, self.stop):  # not in the footer, where a second click on Start would land on Stop
+            self.header.addWidget(each)
+        self.add_buttons(self.to_active, self.fold, self.to_result)
         self.watch(session.runner.listed, session.runner.progressed)
 
     def _plots(self) -> QBoxLayout:
@@ -145,7 +146,7 @@ class RunPage(Page):
         lines = [Series(drawn.x, drawn.rtn_error, "baseline"), Series(drawn.x, drawn.error, "accent")]
         self.plot.set(lines, summary.block_count, nan_blocks(summary))
         self.heat.set(summary)
-        self._least.setText(error_text(self.heat.scale.low) if summary.cells else "low")
+        self._least.setText(f"≤ {error_text(self.heat.scale.low)}" if summary.cells else "low")
         self._most.setText(error_text(self.heat.scale.high) if summary.cells else "high")
         self._show_cell()
 

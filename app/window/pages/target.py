@@ -60,7 +60,7 @@ class TargetPage(SetupPage):
         )
         self._answer = panel(column(card(self.grid), (explanation, 1), spacing=12))
         settings = card(
-            self.server, rule(), label("Export", "heading"), self.export, STRETCH, title="Server", width=290
+            self.server, rule(), label("Export", "heading"), self.export, STRETCH, title="Server", width=306
         )
         goals = row(label("Goal", "muted"), *(chip for _, chip in self.presets), STRETCH, spacing=8)
         body = column(goals, (row(settings, (self._answer, 1), (self._nonsense, 1), spacing=12), 1), spacing=12)

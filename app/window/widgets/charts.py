@@ -24,6 +24,7 @@ class Chart(QWidget):
         self.plot.setMouseEnabled(False, False)
         for side in self._titles:  # once only: with a title in place, this call itself rescales the ticks
             self.plot.getAxis(side).enableAutoSIPrefix(False)
+            self.plot.getAxis(side).setZValue(-1000)  # grid lines go under the data
         self.setAccessibleName(name)
         self.setMinimumHeight(90)
         fill(self.view)

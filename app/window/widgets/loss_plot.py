@@ -35,7 +35,7 @@ class LossPlot(Chart):
         self.nan_blocks: list[int] = []
         self._blocks = 0
         self.plot.getAxis("left").setWidth(AXIS_WIDTH)
-        self.plot.layout.setContentsMargins(0, 6, 0, 0)
+        self.plot.layout.setContentsMargins(0, 6, 0, 4)
         self.plot.setMouseEnabled(True, False)
         self.plot.disableAutoRange()
         self.plot.vb.sigRangeChangedManually.connect(self.draw)

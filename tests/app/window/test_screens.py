@@ -1,0 +1,131 @@
+"""What the screens say and do with no run."""
+
+import json
+from typing import get_args
+
+import pytest
+from made_up_run import made_up_run, write_log
+from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
+from PySide6.QtGui import QDropEvent
+from PySide6.QtWidgets import QAbstractButton, QAbstractScrollArea, QLabel, QScrollArea, QWidget
+from tiny import tiny_config
+
+from bitlathe.app.window import theme
+from bitlathe.app.window.rail import STEPS
+from bitlathe.app.window.widgets.form import Form
+from bitlathe.core.events import Finding
+from bitlathe.core.project.file import Project, load_project, save_project
+from bitlathe.core.project.settings import FormatName, Job
+
+LITE = {"hidden_size": 2048, "intermediate_size": 10944, "moe_intermediate_size": 1408, "n_routed_experts": 64}
+LITE |= {"num_attention_heads": 16, "num_key_value_heads": 16, "num_hidden_layers": 27}
+
+
+@pytest.fixture
+def lite(desk, tmp_path):
+    """A window on a config.json with DeepSeek-V2-Lite's widths, and no weights."""
+    (config := tmp_path / "config.json").write_text(json.dumps(tiny_config("deepseek_v2_lite", **LITE)))
+    desk.open()
+    desk.choose_model(config)
+    return desk
+
+
+def words(widget):
+    return " ".join(label.text() for label in widget.findChildren(QLabel) if label.isVisible())
+
+
+def test_the_grid_says_why_group_128_fails_and_what_each_fix_costs(lite):
+    page = lite.go("target")
+    page.export.editors["fix"].widget.setChecked(False)
+    lite.click(page.grid.buttons[128, 1])
+    assert page.verdict.text() == "Group 128 at TP 1 cannot load"
+    lite.until(lambda: "10944 is 85.5 groups of 128" in words(page.reasons))
+    assert "intermediate_size from 10944 to 11008" in words(page.fixes)
+    assert all(fix.cost in words(page.fixes) for fix in page.grid.buttons[128, 1].cell.fixes)
+    assert not lite.go("review").start.isEnabled()
+
+    lite.go("target")
+    lite.click(next(use for use in page.fixes.findChildren(QAbstractButton) if "11008" in use.accessibleName()))
+    assert page.verdict.text() == "Group 128 at TP 1 loads with a fix"
+    lite.qtbot.keyClick(page.grid.buttons[128, 1], Qt.Key.Key_Down)
+    assert page.verdict.text() == "Group 64 at TP 1 loads on the fast kernels"
+
+
+def test_every_format_and_preset_gives_a_grid(lite):
+    page = lite.go("target")
+    formats = page.export.editors["format"].widget
+    for _, chip in page.presets:
+        lite.click(chip)
+        assert chip.isChecked() and page.grid.isVisible()
+        for name in get_args(FormatName):
+            formats.setCurrentIndex(formats.findData(name))
+            assert lite.session.draft.plan.scheme.format == name
+            assert sum(cell.isChecked() for cell in page.grid.buttons.values()) == 1
+
+
+def test_a_finding_leads_to_its_field(lite):
+    lite.session.change(tp=3)
+    links = lite.go("review").findings.findChildren(QAbstractButton)
+    lite.click(next(link for link in links if link.text().startswith("TP size")))
+    assert lite.window.focusWidget() is lite.page.server.editors["tp"].widget
+
+
+@pytest.mark.parametrize("look", ["light", "dark"])
+def test_every_screen_fits_is_labelled_and_shows_plain_text(lite, tmp_path, look):
+    alert = Finding(code="nan-solve", severity="warning", module="a.<b>b</b>", message="<img src=x>", block=1)
+    lite.window.set_theme(look)
+    lite.window.projects.open_log(write_log(tmp_path / "log.jsonl", made_up_run(tmp_path / "out", findings=[alert])))
+    lite.until(lambda: lite.page.plot.nan_blocks == [1] and len(lite.page.plot.series[0].x) == 60)
+    lite.session.change(method="rtn")  # so that no samples are drawn
+    for step in STEPS:
+        page = lite.go(step)
+        lite.qtbot.wait(10)
+        outer = page.findChild(QScrollArea)
+        assert lite.window.size().toTuple() == (1280, 720)
+        assert (outer.horizontalScrollBar().maximum(), outer.verticalScrollBar().maximum()) == (0, 0), step
+        assert page.grab().toImage().pixelColor(2, 2) == theme.colour("window")
+        assert all(label.textFormat() == Qt.TextFormat.PlainText for label in page.findChildren(QLabel) if label.text())
+        for widget in page.findChildren(QWidget):
+            inner = isinstance(widget.parent(), QAbstractScrollArea) or widget.parent().focusPolicy()
+            if widget.isVisible() and widget.focusPolicy() & Qt.FocusPolicy.TabFocus and not inner:
+                assert widget.accessibleName() or (isinstance(widget, QAbstractButton) and widget.text()), widget
+    editors = {name: each for form in lite.window.findChildren(Form) for name, each in form.editors.items()}
+    assert editors.keys() == Job.model_fields.keys() - {"model", "calibration"}
+    assert all(editor.widget.toolTip() for editor in editors.values())
+
+
+def test_saving_keeps_what_was_added_meanwhile_and_the_window_remembers(lite, tmp_path):
+    window, path = lite.window, tmp_path / "lite.bitlathe"
+    lite.answers.append(path)
+    assert window.projects.save() and not window.isWindowModified()
+    log = write_log(tmp_path / "elsewhere.jsonl", made_up_run(tmp_path / "out"))
+    save_project(Project(load_project(path).job, (log,)), path)
+    lite.session.change(tp=2)
+    lite.answers += ["Cancel", "Save"]
+    window.projects.new()
+    assert window.isWindowModified() and lite.session.project == path
+    window.resize(760, 560)
+    window.set_theme("dark")
+    assert window.close()
+    assert (load_project(path).job.tp, load_project(path).runs) == (2, (log,))
+
+    window = lite.open()
+    assert window.height() == 560 and lite.session.preferences.theme == "dark"
+    lite.click(next(link for link in lite.page.findChildren(QAbstractButton) if link.text() == "lite"))
+    assert window.step == "result" and lite.page.figures[1].value.text() == "0.0625"
+
+
+def test_a_dropped_model_that_cannot_be_used_says_why(desk, tmp_path):
+    (folder := tmp_path / "a model").mkdir()
+    (folder / "config.json").write_text('{"model_type": "mamba"}')
+    dropped = QMimeData()
+    dropped.setUrls([QUrl.fromLocalFile(folder)])
+    event = QDropEvent(QPointF(), Qt.DropAction.CopyAction, dropped, Qt.MouseButton.LeftButton, Qt.KeyboardModifier(0))
+    desk.open().dropEvent(event)
+    desk.until(lambda: "'mamba'" in desk.page.banner.body.text())
+
+    (folder / "config.json").write_text(json.dumps(tiny_config("llama")))
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"x": "model-2.safetensors"}}')
+    desk.choose_model(folder)
+    assert "model-2.safetensors is missing" in desk.page.banner.body.text()
+    assert not desk.go("review").start.isEnabled()

@@ -1,0 +1,108 @@
+"""How quickly the window opens, how smoothly it replays a huge run, and how quickly Stop answers.
+
+    python tests/benchmarks/window.py [MODEL]
+
+MODEL is the one to start and stop; by default a small random one. With no display, set QT_QPA_PLATFORM=offscreen.
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from PySide6.QtCore import QEventLoop, Qt, QTimer
+from PySide6.QtWidgets import QApplication
+
+from bitlathe.app.window.launch import create_window
+from bitlathe.app.window.state.session import Folders
+
+SUPPORT = Path(__file__).parents[1] / "support"
+# The real command, told to leave once its event loop has painted the window.
+OPEN_AND_LEAVE = """
+import os, sys
+from pathlib import Path
+from PySide6.QtCore import QTimer
+from bitlathe.app.cli.main import main
+from bitlathe.app.window.rail import Rail
+from bitlathe.app.window.state.session import Folders
+
+home = Path(sys.argv.pop())
+Folders.usual = lambda: Folders(home, home)
+Rail.paintEvent = lambda *_: QTimer.singleShot(0, lambda: os._exit(0))
+main()
+"""
+WRITE_LOG = "from made_up_run import *; write_log(Path(sys.argv[1]), made_up_run('out', blocks=61, experts=256))"
+WRITE_MODEL = "from tiny import *; tiny_model(sys.argv[1], 'llama', hidden_size=1024, num_hidden_layers=8)"
+
+
+def elsewhere(code, path):
+    """Inputs are made in another process, so that this one holds only what the window would."""
+    subprocess.run(
+        [sys.executable, "-c", f"import sys; from pathlib import Path; {code}", path], cwd=SUPPORT, check=True
+    )
+    return path
+
+
+def longest_stall(condition):
+    """Run the event loop until the condition holds. Returns the longest time for which it was away."""
+    loop, timer, ticks = QEventLoop(), QTimer(interval=2, timerType=Qt.TimerType.PreciseTimer), [time.perf_counter()]
+    timer.timeout.connect(lambda: (ticks.append(time.perf_counter()), condition() and loop.quit()))
+    timer.start()
+    loop.exec()
+    return max(after - before for before, after in zip(ticks, ticks[1:], strict=False))
+
+
+def start_up(folder):
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-P", "-c", OPEN_AND_LEAVE, folder], check=True)
+        times.append(time.perf_counter() - began)
+    print(f"start-up: median {statistics.median(times):.2f} s, slowest {max(times):.2f} s of 5")
+
+
+def replay(window, folder):
+    log, runner = elsewhere(WRITE_LOG, folder / "log.jsonl"), window.session.runner
+    began, ended = time.perf_counter(), []
+
+    def drawn():
+        if not ended and window.session.shown and not runner.is_loading(window.session.shown):
+            ended.append(time.perf_counter())
+        return ended and time.perf_counter() > ended[0] + 0.5
+
+    QTimer.singleShot(0, lambda: window.projects.open_log(log))
+    opening = longest_stall(lambda: window.session.shown)
+    stall = longest_stall(drawn)
+    layers = len(window.page("run").plot.series[0].x)
+    print(f"replay: {layers:,} layers in {ended[0] - began:.1f} s, longest stall {1000 * stall:.0f} ms")
+    print(f"opening the log and building the Run screen, once: {1000 * opening:.0f} ms")
+
+
+def stop(window, model):
+    session, runner = window.session, window.session.runner
+    session.choose_model(model)
+    session.start()
+    longest_stall(lambda: runner.active is None or runner.summary(session.shown).layers)
+    assert runner.active, session.shown_record.ending
+    began = time.perf_counter()
+    window.page("run").stop.click()
+    longest_stall(lambda: runner.active is None)
+    print(f"Stop: the child was gone after {time.perf_counter() - began:.2f} s")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        start_up(folder)
+        app = QApplication([])
+        window = create_window(Folders(folder / "data", folder / "exports"))
+        app.processEvents()
+        replay(window, folder)
+        stop(window, sys.argv[1] if sys.argv[1:] else str(elsewhere(WRITE_MODEL, folder / "model")))
+        window.shut_down()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""Events in the shape of a run, for testing and timing what shows them. No model is behind the numbers."""
+
+import random
+
+from bitlathe.core.events import BlockDone, Finished, LayerDone, Scores, Started
+from bitlathe.core.project.settings import Job
+
+ATTENTION = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
+MLP = ("gate_proj", "up_proj", "down_proj")
+
+
+def made_up_run(output, blocks=3, experts=4, time=1.7e9, findings=(), **settings):
+    job, draw = Job(**{"model": "owner/model", "output": output} | settings), random.Random(0)
+    yield Started(
+        release="0.1.0", time=time, job=job, family="DeepSeek-V3", blocks=blocks, method=job.chosen_method,
+        group_size=128, device="cpu", dtype="bfloat16",
+    )  # fmt: skip
+    yield from findings
+    kinds = [(f"self_attn.{name}", None) for name in ATTENTION] + [(f"mlp.shared_experts.{name}", None) for name in MLP]
+    kinds += [(f"mlp.experts.{name}", expert) for expert in range(experts) for name in MLP]
+    for block in range(blocks):
+        for projection, expert in kinds:
+            name = projection if expert is None else projection.replace("experts.", f"experts.{expert}.")
+            error = 10 ** draw.gauss(-2.7, 0.25)
+            yield LayerDone(
+                module=f"model.layers.{block}.{name}", block=block, projection=projection, expert=expert, error=error,
+                rtn_error=error * draw.uniform(2, 4), tokens=draw.randrange(4000), damping=0.01,
+                search=[(step / 10, 1 + (step - 4) ** 2 / 80 - 0.2) for step in range(10)],
+            )  # fmt: skip
+        yield BlockDone(block=block, blocks=blocks, seconds=2.0, eta_seconds=2.0 * (blocks - block), memory_bytes=10**9)
+    yield Finished(
+        output=str(output), seconds=2.0 * blocks, source_bytes=4000, size_bytes=1000, quantized_share=0.9,
+        scores=Scores(kl=0.0625, perplexity=11.0, source_perplexity=10.0, top1=0.875, tokens=512),
+        checks=("It was read back.",), serve_command=f"vllm serve {output}",
+    )  # fmt: skip
+
+
+def write_log(path, events):
+    path.write_text("".join(f"{event.model_dump_json()}\n" for event in events), encoding="utf-8")
+    return path
