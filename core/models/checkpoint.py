@@ -1,6 +1,5 @@
 """A source model's weights, checked against its config and presented under the export's names."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from bitlathe.core.errors import BadWeights, Refused
 from bitlathe.core.events import Finding, Severity
 from bitlathe.core.models.architecture import Architecture, describe
+from bitlathe.core.models.digests import WHOLLY_HASHED_BYTES, sampled_digest, whole_digest
 from bitlathe.core.models.documents import read_document
 from bitlathe.core.models.headers import AGAIN
 from bitlathe.core.models.layout import SCALE_SUFFIX, find_pieces, is_base_model, is_recomputed
@@ -19,7 +19,6 @@ from bitlathe.core.models.source import CONFIG, fp8_block_size, refuse_quantized
 from bitlathe.core.models.tensors import TensorFiles
 
 _FLOATS = ("BF16", "F16", "F32", "F64", "F8_E4M3")
-_SAMPLE_BYTES = 4096
 _SAME_MODEL = "Check that config.json and the weights come from the same model."
 
 
@@ -68,24 +67,15 @@ class Checkpoint:
             yield name, tensor
 
     def fingerprint(self) -> dict[str, str]:
-        """A digest for each file, of its size and the start and end of each tensor. A copy has the same."""
-        places: dict[Path, list[int]] = {path: [0] for path in self._weight_files}
-        for info in self._files.headers.values():
-            if info.offset is not None:
-                places[info.file] += [info.offset, max(info.offset, info.offset + info.nbytes - _SAMPLE_BYTES)]
-        digests = {CONFIG: hashlib.sha256((self.folder / CONFIG).read_bytes()).hexdigest()}
-        for path, offsets in places.items():
-            size = path.stat().st_size
-            if len(offsets) == 1:  # a .bin file: spread evenly, and end on the archive's table of checksums
-                offsets += [*range(0, size, max(size // 256, _SAMPLE_BYTES))]
-                offsets += range(max(size - (1 << 20), 0), size, _SAMPLE_BYTES)
-            digest = hashlib.sha256(str(size).encode())
-            with path.open("rb") as file:
-                for offset in sorted(offsets):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-            digests[path.relative_to(self.folder).as_posix()] = digest.hexdigest()
-        return digests
+        """A digest for each file. A copy has the same."""
+        whole = self.size_bytes <= WHOLLY_HASHED_BYTES
+        digests = {
+            path: whole_digest(path) if whole else sampled_digest(path, self._files.headers)
+            for path in self._weight_files
+        }
+        return {CONFIG: whole_digest(self.folder / CONFIG)} | {
+            path.relative_to(self.folder).as_posix(): digest for path, digest in digests.items()
+        }
 
     def _read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Each stored tensor is read once, however many pieces it holds."""

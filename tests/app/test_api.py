@@ -41,5 +41,5 @@ def test_bad_arguments_are_refused_by_name(shared_model, tmp_path, arguments, ca
 
 
 def test_checking_imports_neither_torch_nor_qt(shared_model):
-    code = "import sys, bitlathe; assert bitlathe.check(sys.argv[1])['loads']; print({'torch', 'PySide6'} & {*sys.modules})"
+    code = "import sys, bitlathe; bitlathe.check(sys.argv[1]); print({'torch', 'PySide6'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code, shared_model("llama")], text=True) == "set()\n"

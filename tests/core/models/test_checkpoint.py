@@ -230,7 +230,9 @@ def test_a_value_that_is_not_finite_names_its_file_and_tensor(make_source, value
 
 
 @pytest.mark.parametrize("layout", [{}, {"stem": "pytorch_model", "suffix": "bin", "write": torch.save}])
-def test_the_fingerprint_follows_the_values_and_not_the_place(make_source, tmp_path, layout):
+@pytest.mark.parametrize("limit", [0, 1 << 30], ids=["sampled", "whole"])
+def test_the_fingerprint_follows_the_values_and_not_the_place(make_source, tmp_path, monkeypatch, layout, limit):
+    monkeypatch.setattr("bitlathe.core.models.checkpoint.WHOLLY_HASHED_BYTES", limit)
     source = make_source()
     before = Checkpoint(source.save(**layout)).fingerprint()
     assert Checkpoint(shutil.copytree(source.folder, tmp_path / "copy")).fingerprint() == before
