@@ -15,7 +15,9 @@ from bitlathe.app.worker.messages import COMMAND
 from bitlathe.core.errors import BitlatheError
 from bitlathe.core.program import RANK_COMMAND
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+ABOUT = "With no command, or with a PROJECT.bitlathe file, open the window."
+
+app = typer.Typer(help=ABOUT, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(quantize)
 app.command("eval")(evaluate)
 app.command()(check)

@@ -17,7 +17,6 @@ def ask(parent: QWidget, question: str, detail: str, *answers: str) -> str:
     box.setTextFormat(Qt.TextFormat.PlainText)
     box.setText(f"{question}\n\n{detail}".strip())
     buttons = [box.addButton(answer, QMessageBox.ButtonRole.ActionRole) for answer in answers]
-    buttons[0].setProperty("role", "primary")
     box.setDefaultButton(buttons[0])
     box.setEscapeButton(buttons[-1])
     box.exec()

@@ -1,5 +1,6 @@
 """The window: the rail, the screen in view, the footer and the menus."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -64,7 +65,7 @@ class MainWindow(QMainWindow):
     def page(self, step: str) -> Page:
         """Each screen is built when it is first wanted, so that the window opens at once."""
         if step not in self._pages:
-            makers = {
+            makers: dict[str, Callable[[Session], Page]] = {
                 "start": partial(StartPage, projects=self.projects),
                 "model": ModelPage,
                 "target": TargetPage,

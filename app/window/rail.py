@@ -27,8 +27,16 @@ class Step(QAbstractButton):
         self.setText(name.capitalize())
         self.setCheckable(True)
         self.setAutoExclusive(True)
+        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+        self.toggled.connect(self._follow_arrow_keys)
         self.setAttribute(Qt.WidgetAttribute.WA_Hover)
         self.setCursor(Qt.CursorShape.PointingHandCursor)
+
+    def _follow_arrow_keys(self, checked: bool) -> None:
+        """They move the check without a click."""
+        if checked and self.hasFocus():
+            self.clicked.emit()
+            self.setFocus()
 
     def set_mark(self, meaning: str = "", icon: str = "", role: str = "") -> None:
         self._mark = icon, role

@@ -1,13 +1,12 @@
 """The numbers behind the loss plot and the heat map, shared by the window and the report."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitlathe.core.report.summary import Layer, RunSummary, is_nan_alert
+from bitlathe.core.report.summary import RunSummary, is_nan_alert
 
 Floats = NDArray[np.float64]
 FLOOR = 1e-12  # where a log axis puts an error of exactly zero
@@ -21,17 +20,19 @@ class Curves(NamedTuple):
     rtn_error: Floats
 
 
-def curves(layers: Sequence[Layer]) -> Curves:
-    """Layers come block by block."""
-    blocks = np.fromiter((layer.block for layer in layers), np.int64, len(layers))
+def curves(summary: RunSummary, projection: str | None = None) -> Curves:
+    """Of all layers, or of one projection's. Layers come block by block."""
+    table = np.array(summary.errors).reshape(-1, 3)
+    if projection:
+        table = table[np.array([layer.projection == projection for layer in summary.layers], dtype=bool)]
+    blocks, error, rtn_error = table.T
     _, first, kind, counts = np.unique(blocks, return_index=True, return_inverse=True, return_counts=True)
     counts[-1:] = counts[-2:].max(initial=1)  # a block under way will end up like the one before it
     x = blocks - 0.5 + (np.arange(len(blocks)) - first[kind] + 0.5) / counts[kind]
-    return Curves(x, _log([layer.error for layer in layers]), _log([layer.rtn_error for layer in layers]))
+    return Curves(x, _log(error), _log(rtn_error))
 
 
-def _log(errors: list[float]) -> Floats:
-    values = np.array(errors, dtype=np.float64)
+def _log(values: Floats) -> Floats:
     return np.where(np.isfinite(values), np.log10(np.maximum(values, FLOOR)), np.nan)
 
 

@@ -52,7 +52,7 @@ def _across(block: float, step: float) -> float:
 
 
 def _loss_plot(summary: RunSummary, step: float) -> dict[str, Any]:
-    drawn = curves(summary.layers)
+    drawn = curves(summary)
     lines = {"baseline": envelope(drawn.x, drawn.rtn_error, WIDTH), "accent": envelope(drawn.x, drawn.error, WIDTH)}
     values = [value for _, y in lines.values() for value in y.tolist()]
     low, high = min(values, default=-3.0) - 0.15, max(values, default=-1.0) + 0.15

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -49,6 +50,7 @@ class RunSummary:
     findings: list[Finding] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     cells: dict[tuple[int, str], Cell] = field(default_factory=dict)
+    errors: "array[float]" = field(default_factory=lambda: array("d"))  # block, error, rtn_error for each layer
     projections: dict[str, None] = field(default_factory=dict)  # in the order first seen
 
     def add(self, event: Event) -> None:
@@ -70,6 +72,7 @@ class RunSummary:
 
     def _add_layer(self, layer: Layer) -> None:
         self.layers.append(layer)
+        self.errors.extend((layer.block, layer.error, layer.rtn_error))
         self.projections[layer.projection] = None
         cell = self.cells.setdefault((layer.block, layer.projection), Cell(layer))
         cell.layers.append(layer)

@@ -5,13 +5,14 @@
 MODEL is the one to start and stop; by default a small random one. With no display, set QT_QPA_PLATFORM=offscreen.
 """
 
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from PySide6.QtCore import QEventLoop, Qt, QTimer
 from PySide6.QtWidgets import QApplication
 
@@ -45,22 +46,28 @@ def elsewhere(code, path):
     return path
 
 
+def clocks():
+    """CPU time, children included, tells what a machine with nothing else to do would take."""
+    return time.perf_counter(), time.process_time() + sum(os.times()[2:4])
+
+
 def longest_stall(condition):
-    """Run the event loop until the condition holds. Returns the longest time for which it was away."""
-    loop, timer, ticks = QEventLoop(), QTimer(interval=2, timerType=Qt.TimerType.PreciseTimer), [time.perf_counter()]
-    timer.timeout.connect(lambda: (ticks.append(time.perf_counter()), condition() and loop.quit()))
+    """Run the event loop until the condition holds. Says how long it was away at most."""
+    loop, timer, ticks = QEventLoop(), QTimer(interval=2, timerType=Qt.TimerType.PreciseTimer), [clocks()]
+    timer.timeout.connect(lambda: (ticks.append(clocks()), condition() and loop.quit()))
     timer.start()
     loop.exec()
-    return max(after - before for before, after in zip(ticks, ticks[1:], strict=False))
+    wall, cpu = np.diff(ticks, axis=0).max(axis=0) * 1000
+    return f"{wall:.0f} ms ({cpu:.0f} ms of CPU)"
 
 
 def start_up(folder):
     times = []
     for _ in range(5):
-        began = time.perf_counter()
+        began = clocks()
         subprocess.run([sys.executable, "-P", "-c", OPEN_AND_LEAVE, folder], check=True)
-        times.append(time.perf_counter() - began)
-    print(f"start-up: median {statistics.median(times):.2f} s, slowest {max(times):.2f} s of 5")
+        times.append(np.subtract(clocks(), began))
+    print("start-up, median of 5: {:.2f} s ({:.2f} s of CPU)".format(*np.median(times, axis=0)))
 
 
 def replay(window, folder):
@@ -76,8 +83,8 @@ def replay(window, folder):
     opening = longest_stall(lambda: window.session.shown)
     stall = longest_stall(drawn)
     layers = len(window.page("run").plot.series[0].x)
-    print(f"replay: {layers:,} layers in {ended[0] - began:.1f} s, longest stall {1000 * stall:.0f} ms")
-    print(f"opening the log and building the Run screen, once: {1000 * opening:.0f} ms")
+    print(f"replay: {layers:,} layers in {ended[0] - began:.1f} s, longest stall {stall}")
+    print(f"opening the log and showing the Run screen: {opening}")
 
 
 def stop(window, model):
@@ -96,9 +103,10 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         start_up(folder)
-        app = QApplication([])
+        _app = QApplication([])
         window = create_window(Folders(folder / "data", folder / "exports"))
-        app.processEvents()
+        settled = time.perf_counter() + 1
+        longest_stall(lambda: time.perf_counter() > settled)
         replay(window, folder)
         stop(window, sys.argv[1] if sys.argv[1:] else str(elsewhere(WRITE_MODEL, folder / "model")))
         window.shut_down()

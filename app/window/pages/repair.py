@@ -42,7 +42,7 @@ class RepairPage(Page):
         self._settle.timeout.connect(self._check)
         self.picker = ModelPicker("Checkpoint", "Check", self.choose)
         self.form, self.output = Form(*SERVER), Form("output")
-        self.form.set_automatic("engine", engine_for(Target()).title)
+        self.form.set_automatic("engine", engine_for(self.job).title)
         self.form.edited.connect(self._edit)
         self.output.edited.connect(self._edit)
         self.verdict, self.serve = Banner(), CommandLine("Serve it")

@@ -40,7 +40,7 @@ class RunsPage(Page):
         self.start_queue = button("Start the queue", self._start_queue, "primary")
         self.header.addWidget(self.start_queue)
         self.remove = button("Remove", self._remove, tip="Take it off this list. Its export stays on disk.")
-        self.duplicate = button("Duplicate and change", lambda: self._chosen and session.duplicate(self._chosen.id))
+        self.duplicate = button("Duplicate and change", self._duplicate)
         self.resume, self.open = button("Resume", self._resume), button("Open", self._open, "primary")
         self.add_buttons(self.remove, self.duplicate, self.resume, self.open)
         self.watch(session.runner.listed, session.runner.progressed)
@@ -121,6 +121,10 @@ class RunsPage(Page):
     def _open(self) -> None:
         if record := self._chosen:
             self.session.show_run(record.id, "result" if record.finished else "run")
+
+    def _duplicate(self) -> None:
+        if record := self._chosen:
+            self.session.duplicate(record.id)
 
     def _resume(self) -> None:
         with dialogs.refusals_shown(self, "The run cannot start."):

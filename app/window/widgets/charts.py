@@ -74,8 +74,9 @@ class Bars(Chart):
     def draw(self) -> None:
         self.plot.clear()
         if self.heights:
+            crowded = len(self.heights) > 64  # a bar thinner than a pixel shows only by its outline
             bars = pg.BarGraphItem(x=self.places, height=self.heights, width=self._width * 0.8)
-            bars.setOpts(brush=theme.colour("accent"), pen=pg.mkPen(None))
+            bars.setOpts(brush=theme.colour("accent"), pen=pg.mkPen(theme.colour("accent") if crowded else None))
             self.plot.addItem(bars)
             self.plot.setYRange(0, max(*self.heights, 1) * 1.15, padding=0)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from PySide6.QtWidgets import QTabWidget, QWidget
 
-from bitlathe.app.window.widgets.basics import card, column, label, one_line, panel, row
+from bitlathe.app.window.widgets.basics import STRETCH, card, column, label, panel, paragraph, row
 from bitlathe.app.window.widgets.charts import SizeAgainstKl
 from bitlathe.app.window.widgets.loss_plot import LossPlot, Series
 from bitlathe.app.window.widgets.projections import ProjectionFilter
@@ -24,14 +24,14 @@ class Comparison(QWidget):
         self.plot, self.filter, self.scatter = LossPlot("block"), ProjectionFilter(), SizeAgainstKl()
         self.filter.currentIndexChanged.connect(self._draw)
         self.settings = Table("The settings that differ", ("Setting",), wide=None)
-        self.hint = one_line("", "caption")
+        self.hint = paragraph("", "caption")
         tabs = QTabWidget()
         tabs.setAccessibleName("Comparison")
         tabs.addTab(panel(column(self.scatter), margins=(0, 4)), "Size against KL")
         tabs.addTab(panel(column(self.settings), margins=(0, 4)), "Settings that differ")
         self.tabs = tabs
         curves = card(
-            row(label("Error of each layer", "heading"), (self.hint, 1), self.filter), (self.plot, 1), spacing=4
+            row(label("Error of each layer", "heading"), STRETCH, self.filter), (self.plot, 1), self.hint, spacing=4
         )
         self.setLayout(row((curves, 3), (card((tabs, 1)), 2), spacing=12))
 
@@ -40,12 +40,20 @@ class Comparison(QWidget):
         self.filter.offer(name for _, summary in runs for name in summary.projections)
         self._draw()
 
+    def _hint(self) -> str:
+        if len(self._runs) < 2:
+            return "Tick two or more runs to compare them."
+        blind = [LETTERS[index] for index, (record, _) in enumerate(self._runs) if not record.job.needs_calibration]
+        if 0 < len(blind) < len(self._runs):
+            return f"{', '.join(blind)} saw no data: its error is in the weights, not the outputs. Compare it by KL."
+        return ""
+
     def _draw(self) -> None:
         state = [(record, len(summary.layers)) for record, summary in self._runs], self.filter.currentIndex()
         if state == self._drawn:
             return
         self._drawn = state
-        self.hint.setText("" if len(self._runs) > 1 else "Tick two or more runs to compare them.")
+        self.hint.setText(self._hint())
         curves = [self.filter.curves(summary) for _, summary in self._runs]
         lines = [Series(each.x, each.error, f"series_{index}") for index, each in enumerate(curves)]
         self.plot.set(lines, max((summary.block_count for _, summary in self._runs), default=0))

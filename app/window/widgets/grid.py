@@ -29,11 +29,7 @@ def _note(cell: Cell) -> str:
     if cell.status == "fails":
         return "no such split" if cell.troubles and cell.troubles[0].code == "tp" else "see why"
     if fix := cell.applied:
-        cost = (
-            f"{fix.extra_share:+.1%}"
-            if abs(fix.extra_share) >= 0.0005
-            else describe_bytes(fix.extra_bytes, signed=True)
-        )
+        cost = f"{fix.extra_share:+.1%}" if abs(fix.extra_share) >= 0.0005 else "<0.1%"
         return f"{describe_bytes(cell.size_bytes)} ({cost})" + (", slower" if fix.speed == "slow" else "")
     return describe_bytes(cell.size_bytes)
 

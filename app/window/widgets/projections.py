@@ -26,5 +26,4 @@ class ProjectionFilter(QComboBox):
                 self.setCurrentIndex(names.index(chosen) + 1 if chosen in names else 0)
 
     def curves(self, summary: RunSummary) -> Curves:
-        chosen = self.currentData()
-        return curves([layer for layer in summary.layers if layer.projection == chosen] if chosen else summary.layers)
+        return curves(summary, self.currentData())

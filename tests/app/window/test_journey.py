@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -69,7 +70,8 @@ def review_and_run(desk):
     output = desk.session.draft.job.output
     assert "calibration-few-tokens" in [finding.code for finding in page.findings.findings]
     desk.click(page.copy)
-    assert shlex.split(QApplication.clipboard().text())[3:9] == ["-o", str(output), "--group-size", "64", "--tp", "2"]
+    options = set(pairwise(shlex.split(QApplication.clipboard().text())))
+    assert options >= {("-o", str(output)), ("--group-size", "64"), ("--tp", "2"), ("--samples", "8")}
     desk.click(page.trial.start)
     desk.until(lambda: not page.trial.task.busy)
     assert 0 < float(page.trial.figures[2].value.text()) < 0.1

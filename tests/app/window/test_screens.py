@@ -63,6 +63,16 @@ def test_every_format_and_preset_gives_a_grid(lite):
             assert sum(cell.isChecked() for cell in page.grid.buttons.values()) == 1
 
 
+def test_the_rail_follows_the_arrow_keys(desk):
+    window = desk.open()
+    with desk.qtbot.waitActive(window):
+        window.activateWindow()
+    window.rail.steps["start"].setFocus()
+    for _ in range(2):
+        desk.qtbot.keyClick(window.focusWidget(), Qt.Key.Key_Down)
+    assert window.step == "target"
+
+
 def test_a_finding_leads_to_its_field(lite):
     lite.session.change(tp=3)
     links = lite.go("review").findings.findChildren(QAbstractButton)

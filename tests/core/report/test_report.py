@@ -81,11 +81,12 @@ def test_thinning_hides_no_extreme(values, buckets):
 
 
 def test_each_layer_is_drawn_within_its_block():
-    layers = summed(made_up_run(Path("out"))).layers[:-7]
-    x = curves(layers).x
-    assert np.round(x).tolist() == [layer.block for layer in layers]
+    summary = summed(list(made_up_run(Path("out")))[:-7])
+    x = curves(summary).x
+    assert np.round(x).tolist() == [layer.block for layer in summary.layers]
     assert (np.diff(x) > 0).all()
-    assert len(curves([]).x) == 0
+    assert curves(summary, "self_attn.o_proj").x.tolist() == [0, 1, 2]
+    assert len(curves(RunSummary(), "self_attn.o_proj").x) == 0
 
 
 def test_every_setting_has_words():
