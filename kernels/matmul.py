@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from bitlathe.kernels import examples
+from bitlathe.kernels.twins import twinned
+
 Product = Callable[[Tensor], Tensor]  # [tokens, columns] -> [tokens, rows]
 
 _TILE = {"cpu": 1 << 18, "cuda": 1 << 24}  # weights decoded at once: what fits in a cache, or keeps a GPU busy
@@ -31,37 +34,51 @@ def prepare(weight: Coded, device: torch.device, dtype: torch.dtype) -> Product:
     # torch's kernel takes other dtypes too, but is vectorised only for this one.
     if weight.bits == 4 and aligned and device.type == "cpu" and dtype == torch.bfloat16:
         return _Int4OnCpu(weight)
-    return _Tiled(weight, device)
+    return _Resident(weight, device)
 
 
-class _Tiled:
-    """Decodes a few rows at a time. Any device, dtype and shape."""
+class _Resident:
+    """Any device, dtype and shape."""
 
     def __init__(self, weight: Coded, device: torch.device) -> None:
         values, self.group_size = weight.values, weight.group_size
         half, odd = divmod(values.shape[1], 2)
-        self.paired = weight.bits <= 4 and not odd  # a byte holds a column of the left half and one of the right
+        self.paired = weight.bits <= 4 and not odd
         self.values = (values[:, :half].add(values[:, half:], alpha=16) if self.paired else values).to(device)
         self.scales = weight.scales.to(device)
         self.zeros = None if weight.zeros is None else weight.zeros.to(device)
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        rows, step = len(self.values), max(16, _TILE[tokens.device.type] // tokens.shape[1])
-        tiles = (self._decode(slice(start, start + step)).to(tokens.dtype) for start in range(0, rows, step))
-        return torch.cat([linear(tokens, tile) for tile in tiles], 1)
+        if self.paired and self.zeros is not None:
+            return int4_matmul(tokens, self.values, self.scales, self.zeros, self.group_size)
+        return _tiled(tokens, self.values, self.scales, self.zeros, self.group_size)
 
-    def _decode(self, rows: slice) -> Tensor:
-        values = self.values[rows]
-        if self.paired:
-            values = torch.cat([values & 15, values >> 4], 1)
-        tile = _widen_fp8(values) if values.is_floating_point() else values.float()
-        columns = tile.shape[1]
-        if missing := -columns % self.group_size:
+
+@twinned(examples.for_matmul, tolerance=0.01)  # the result is rounded to 16 bits
+def int4_matmul(tokens: Tensor, pairs: Tensor, scales: Tensor, zeros: Tensor, group_size: int) -> Tensor:
+    """A byte of `pairs` holds a column of the left half in its low nibble, and one of the right in its high nibble."""
+    return _tiled(tokens, pairs, scales, zeros, group_size)
+
+
+def _tiled(tokens: Tensor, values: Tensor, scales: Tensor, zeros: Tensor | None, group_size: int) -> Tensor:
+    """Decodes a few rows at a time. `values` with half as many columns as `tokens` are pairs."""
+    columns = tokens.shape[1]
+
+    def decode(rows: slice) -> Tensor:
+        tile = values[rows]
+        if tile.shape[1] < columns:
+            tile = torch.cat([tile & 15, tile >> 4], 1)
+        tile = _widen_fp8(tile) if tile.is_floating_point() else tile.float()
+        if missing := -columns % group_size:
             tile = torch.nn.functional.pad(tile, (0, missing))
-        groups: Tensor = tile.unflatten(1, (-1, self.group_size))
-        if self.zeros is not None:
-            groups.sub_(self.zeros[rows, :, None])
-        return groups.mul_(self.scales[rows, :, None]).flatten(1)[:, :columns]
+        groups = tile.unflatten(1, (-1, group_size))
+        if zeros is not None:
+            groups.sub_(zeros[rows, :, None])
+        return groups.mul_(scales[rows, :, None]).flatten(1)[:, :columns]
+
+    step = max(16, _TILE[tokens.device.type] // columns)
+    tiles = (decode(slice(start, start + step)).to(tokens.dtype) for start in range(0, len(values), step))
+    return torch.cat([linear(tokens, tile) for tile in tiles], 1)
 
 
 def _widen_fp8(values: Tensor) -> Tensor:

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from bitlathe.kernels import examples
+from bitlathe.kernels.twins import twinned
 
+
+@twinned(examples.for_pack)
 def pack_words(codes: Tensor, bits: int, dim: int, order: Sequence[int] | None = None) -> Tensor:
     """uint8 [rows, columns] to int32, 32 / bits times shorter along `dim`. `bits` is 2, 4 or 8.
 

@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
+from bitlathe.kernels import examples
 from bitlathe.kernels.rounding import residual
+from bitlathe.kernels.twins import twinned
 
 CPU_TILE = 1 << 19  # elements, so that the temporaries stay in the cache
 GPU_TILE = 1 << 27
 
 
+@twinned(examples.for_score, tolerance=0.01)  # with a 16-bit metric, torch rounds the product to 16 bits
 def score_grids(
     groups: Tensor, scales: Tensor, zeros: Tensor, bits: int, metric: Tensor, pull: Tensor | None
 ) -> Tensor:

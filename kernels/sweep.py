@@ -3,7 +3,11 @@
 import torch
 from torch import Tensor
 
+from bitlathe.kernels import examples
+from bitlathe.kernels.twins import twinned
 
+
+@twinned(examples.for_sweep)
 def sweep(targets: Tensor, base: Tensor, coupling: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
     """Return `base` minus the rounded values.
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from bitlathe.app.cli.options import with_settings
+from bitlathe.core.events import Finding
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -25,6 +26,9 @@ def generate(
     on_terminal = sys.stdout.isatty()
     if isinstance(sys.stdout, io.TextIOWrapper) and not on_terminal:
         sys.stdout.reconfigure(encoding="utf-8")
-    for piece in generation.generate(export, prompt, max_tokens, **settings):
+    findings: list[Finding] = []
+    for piece in generation.generate(export, prompt, max_tokens, on_finding=findings.append, **settings):
         print(_CONTROLS.sub("\ufffd", piece) if on_terminal else piece, end="", flush=True)
     print()
+    for finding in findings:
+        print(f"{finding.severity}: {finding.message} {finding.advice}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """Answering a prompt with an export, run from its packed weights, or with an unquantized model."""
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from transformers import PreTrainedTokenizerBase
 from bitlathe.core.devices import choose_device, out_of_memory
 from bitlathe.core.errors import Refused, RunFailed
 from bitlathe.core.evaluation.generation_model import Decoder, open_weights
+from bitlathe.core.events import Finding
+from bitlathe.core.kernel_checks import SERVING, Fallbacks
 from bitlathe.core.models.architecture import Architecture
 from bitlathe.core.models.documents import read_document
 from bitlathe.core.models.source import fetch_model
@@ -25,6 +28,7 @@ def generate(
     chat_template: bool = True,
     device: str = "auto",
     trust_tokenizer_code: bool = False,
+    on_finding: Callable[[Finding], object] = lambda finding: warnings.warn(finding.message, stacklevel=1),
 ) -> Iterator[str]:
     """The greedy answer, in pieces as they are made. `model` is a folder or a Hub id."""
     if not prompt.strip() or find_damage(prompt) is not None:
@@ -39,6 +43,8 @@ def generate(
         # bfloat16 everywhere: it is the size that the tables are stored in, and what the 4-bit CPU kernel takes.
         answer = greedy_tokens(Decoder(weights, chosen, torch.bfloat16), ids, stops)
         yield from stream_text(tokenizer, islice(answer, count), [] if is_chat else ids)
+        for finding in Fallbacks(SERVING).new(chosen):
+            on_finding(finding)
     except (RuntimeError, MemoryError) as error:
         if not out_of_memory(error):
             raise

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from bitlathe.core.formats.reader import Export
 from bitlathe.core.formats.scheme import FP8_BLOCK
 from bitlathe.core.formats.weights import IntWeight, QuantizedWeight
+from bitlathe.core.models.checkpoint import Checkpoint
 from bitlathe.core.models.experts import RoutedExperts
 from bitlathe.core.models.network import Network
 from bitlathe.kernels.matmul import Coded, Product, prepare
@@ -44,6 +46,14 @@ class _Part(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         output = self.fused.take(self.index, tokens)
         return output if self.bias is None else output + self.bias
+
+
+def load_block(network: Network, weights: Checkpoint | Export, index: int) -> nn.Module:
+    if isinstance(weights, Checkpoint):
+        return serving_block(network, index, weights.block(index), {})
+    path, modules = weights.architecture.block_path(index), weights.inventory.blocks[index]
+    packed = {each.name: partial(weights.weight, f"{path}.{each.name}") for each in modules if each.packed}
+    return serving_block(network, index, weights.stored_block(index).plain, packed)
 
 
 def serving_block(network: Network, index: int, plain: dict[str, Tensor], packed: Packed) -> nn.Module:

@@ -1,14 +1,13 @@
 """A whole model in memory, an export at its packed size, that predicts one token after another."""
 
 import inspect
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
-from bitlathe.core.evaluation.generation_layers import serving_block
+from bitlathe.core.evaluation.generation_layers import load_block
 from bitlathe.core.formats.layout import is_quantized
 from bitlathe.core.formats.reader import Export
 from bitlathe.core.models.checkpoint import Checkpoint
@@ -26,7 +25,7 @@ class Decoder(Network):
     def __init__(self, weights: Checkpoint | Export, device: torch.device, dtype: torch.dtype) -> None:
         architecture = weights.architecture
         super().__init__(architecture, device, dtype)
-        self._body.layers = nn.ModuleList(self._load(weights, index) for index in range(len(architecture.blocks)))
+        self._body.layers = nn.ModuleList(load_block(self, weights, index) for index in range(len(architecture.blocks)))
         self._body.norm = self._norm
         self._norm.weight = self._parameter(weights.tensor(architecture.final_norm))
         self._body.embed_tokens.weight = table = self._parameter(weights.tensor(architecture.embedding))
@@ -50,10 +49,3 @@ class Decoder(Network):
         tokens = torch.tensor([ids], device=self.device)
         logits: Tensor = self._model(tokens, use_cache=True, logits_to_keep=1, **{self._cache_name: cache}).logits
         return logits[0, -1]
-
-    def _load(self, weights: Checkpoint | Export, index: int) -> nn.Module:
-        if isinstance(weights, Checkpoint):
-            return serving_block(self, index, weights.block(index), {})
-        path, modules = weights.architecture.block_path(index), weights.inventory.blocks[index]
-        packed = {each.name: partial(weights.weight, f"{path}.{each.name}") for each in modules if each.packed}
-        return serving_block(self, index, weights.stored_block(index).plain, packed)

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from bitlathe.core.devices import fast_dtype
 from bitlathe.core.errors import RunFailed
+from bitlathe.core.evaluation.generation_layers import load_block
 from bitlathe.core.events import Event, Finding, Phase, Scores
 from bitlathe.core.formats.reader import Export
+from bitlathe.core.kernel_checks import SERVING, Fallbacks
 from bitlathe.core.models.checkpoint import Checkpoint
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.states import advanced, embedded
+from bitlathe.kernels.twins import uses_triton
 
 BATCH_TOKENS = 2048
 LOGITS_AT_ONCE = 1 << 22
@@ -32,8 +35,12 @@ class _Stream:
         self._states = embedded(path, self._network, model.tensor(model.architecture.embedding), samples)
 
     def advance(self, index: int) -> None:
-        block, before = self._network.build_block(index, self._model.block(index)), self._states
-        self._states = advanced(self._network, index, block, before, before.path.with_suffix(f".{index}"), BATCH_TOKENS)
+        network, before = self._network, self._states
+        if isinstance(self._model, Export) and uses_triton(network.device):
+            block = load_block(network, self._model, index)  # still packed: far less to send and to hold
+        else:
+            block = network.build_block(index, self._model.block(index))
+        self._states = advanced(network, index, block, before, before.path.with_suffix(f".{index}"), BATCH_TOKENS)
         before.path.unlink()
 
     def log_probabilities(self) -> Iterator[Tensor]:
@@ -59,6 +66,7 @@ def score(
         yield Phase(name="evaluate", detail=f"block {index + 1} of {blocks}", done=index, total=blocks + 1)
         for stream in streams:
             stream.advance(index)
+    yield from Fallbacks(SERVING).new(device)
     yield Phase(name="evaluate", detail="comparing predictions", done=blocks, total=blocks + 1)
 
     following = torch.tensor([token for ids in samples for token in ids[1:]], device=device)

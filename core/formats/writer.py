@@ -1,5 +1,6 @@
 """Writing an export: one shard as each block is solved, and then everything else."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,19 +11,29 @@ from bitlathe.core.formats.config_file import export_config
 from bitlathe.core.formats.layout import quantization_config
 from bitlathe.core.formats.names import carried_modules, stored_name
 from bitlathe.core.formats.packing import pack
-from bitlathe.core.formats.weights import QuantizedWeight
+from bitlathe.core.formats.weights import IntWeight, QuantizedWeight
 from bitlathe.core.models.checkpoint import Checkpoint
 from bitlathe.core.models.tokenizer import write_converted_tokenizer
 from bitlathe.core.planning.plan import Plan
 
 
 def write_block(
-    folder: Path, plan: Plan, index: int, plain: dict[str, Tensor], quantized: dict[str, QuantizedWeight]
+    folder: Path,
+    plan: Plan,
+    index: int,
+    plain: dict[str, Tensor],
+    quantized: dict[str, QuantizedWeight],
+    device: torch.device | str = "cpu",
 ) -> Path:
-    """`plain` is by tensor name and `quantized` by module name, both within the block."""
+    """`plain` is by tensor name and `quantized` by module name, both within the block.
+
+    Integer codes go to `device` to be packed one linear at a time, so that it never holds a whole block of them.
+    """
     tensors = dict(plain)
     for module, weight in quantized.items():
-        tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in pack(plan.scheme, weight).items()}
+        if isinstance(weight, IntWeight):
+            weight = replace(weight, codes=weight.codes.to(device))
+        tensors |= {f"{module}.{suffix}": tensor.cpu() for suffix, tensor in pack(plan.scheme, weight).items()}
     path = plan.architecture.block_path(index)
     named = {stored_name(plan.architecture, plan.engine, f"{path}.{name}"): value for name, value in tensors.items()}
     return files.write_shard(files.block_shard(folder, index), named)

@@ -1,7 +1,7 @@
 """One step of a run: calibrate a block and quantize it, working round NaNs and a full device where that is safe."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.events import Event, LayerDone
 from bitlathe.core.formats.weights import QuantizedWeight
+from bitlathe.core.kernel_checks import QUANTIZING, Fallbacks
 from bitlathe.core.methods.block import BlockSolver
 from bitlathe.core.methods.findings import BlockFindings
 from bitlathe.core.methods.memory import Rationing
@@ -49,6 +50,7 @@ class Engine:
     batching: Batching  # shrinks when memory runs out
     dtype: torch.dtype  # of the tensors that stay in 16 bit
     team: Team
+    fallbacks: Fallbacks = field(default_factory=lambda: Fallbacks(QUANTIZING))
 
 
 class Step:
@@ -56,6 +58,7 @@ class Step:
 
     def __init__(self, engine: Engine, index: int, weights: Mapping[str, Tensor]) -> None:
         self._method, self._network, self._team = engine.method, engine.network, engine.team
+        self._fallbacks = engine.fallbacks
         self._index, self._description = index, engine.plan.architecture.blocks[index]
         self._findings = BlockFindings(engine.plan.architecture.block_path(index), index)
         self._rationing = Rationing(engine.batching, self._findings, engine.team)
@@ -84,6 +87,7 @@ class Step:
                 yield from self._refit(Comparison(self._network, self._index, block, states), path)
             else:
                 yield from self._solve(self._feeds, statistics, block, routed)
+        yield from self._team.merged(self._fallbacks.new(self._network.device))
         self._solver.share(self._team, leader_only=True)
         yield BlockResult(self._solver.plain() if self._team.leads else {}, self._solver.quantized, following)
 

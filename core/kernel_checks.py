@@ -1,0 +1,46 @@
+"""Which kernels run in Triton on a device, and the finding for one that gave way to torch."""
+
+from collections.abc import Iterator
+
+import torch
+
+from bitlathe.core.events import Finding
+from bitlathe.kernels.matmul import int4_matmul
+from bitlathe.kernels.pack import pack_words
+from bitlathe.kernels.score import score_grids
+from bitlathe.kernels.sweep import sweep
+from bitlathe.kernels.twins import SelfCheck, Twin, uses_triton
+
+QUANTIZING: tuple[Twin[...], ...] = (score_grids, sweep, pack_words)
+SERVING: tuple[Twin[...], ...] = (int4_matmul,)
+
+
+def self_checks(device: torch.device) -> list[SelfCheck]:
+    """Check every kernel now. A CPU has none to check."""
+    return [twin.check(device) for twin in QUANTIZING + SERVING if uses_triton(device)]
+
+
+class Fallbacks:
+    """Reports each of `twins` that gives way, once."""
+
+    def __init__(self, twins: tuple[Twin[...], ...]) -> None:
+        self._twins = twins
+        self._reported: set[SelfCheck] = set()
+
+    def new(self, device: torch.device) -> Iterator[Finding]:
+        for twin in self._twins:
+            if (check := twin.checks.get(device)) and check.problem and check not in self._reported:
+                self._reported.add(check)
+                yield _finding(check)
+
+
+def _finding(check: SelfCheck) -> Finding:
+    return Finding(
+        code="kernel-fallback",
+        severity="warning",
+        message=(
+            f"The Triton kernel {check.kernel} is not used on {check.device}: {check.problem}. "
+            "torch does its work instead, as well but more slowly."
+        ),
+        advice="Triton needs Linux, a C compiler, a GPU of SM 80 or later, and the release that came with torch.",
+    )

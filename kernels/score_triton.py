@@ -1,0 +1,87 @@
+"""`score_grids` with no temporaries: the errors of a tile of rows on one candidate grid never leave the registers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bitlathe.kernels.rounding_triton import steps
+
+ROWS = 64
+STRIP = 32  # columns of the metric at a time; all of it at group 128 would not fit a small GPU's shared memory
+
+
+def score_grids(
+    groups: Tensor, scales: Tensor, zeros: Tensor, bits: int, metric: Tensor, pull: Tensor | None
+) -> Tensor:
+    (batch, rows, size), candidates = groups.shape, scales.shape[1]
+    losses = torch.empty_like(scales, memory_format=torch.contiguous_format)
+    _score[(candidates * triton.cdiv(rows, ROWS) * batch,)](
+        *(None if each is None else each.contiguous() for each in (groups, scales, zeros, metric, pull)),
+        losses,
+        candidates,
+        rows,
+        2.0**bits - 1,
+        SIZE=size,
+        PADDED=max(STRIP, triton.next_power_of_2(size)),
+        DIAGONAL=metric.dim() == 2,
+        # TF32 holds a 16-bit metric exactly; three passes of it come close to float32.
+        PRECISION="tf32x3" if metric.dtype == torch.float32 else "tf32",
+        ROWS=ROWS,
+        STRIP=STRIP,
+        num_warps=8,
+        num_stages=1,
+        enable_fp_fusion=True,
+    )
+    return losses
+
+
+@triton.jit
+def _errors(places: tl.tensor, mask: tl.tensor, scale: tl.tensor, zero: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """Zero outside the mask, since zero is on every grid."""
+    weights = tl.load(places, mask, other=0.0)
+    return steps(weights, scale[:, None], zero[:, None], top) * scale[:, None] - weights
+
+
+@triton.jit
+def _score(
+    groups: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    metric: tl.tensor,
+    pull: tl.tensor,
+    losses: tl.tensor,
+    candidates: tl.tensor,
+    rows: tl.tensor,
+    top: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    DIAGONAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    STRIP: tl.constexpr,
+) -> None:
+    # Candidates vary fastest, so programs that run together find the same weights in the cache.
+    program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(rows, ROWS)
+    candidate, tile, entry = program % candidates, program // candidates % tiles, program // candidates // tiles
+    row, column = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED)
+    live, grid = row < rows, (entry * candidates + candidate) * rows + row
+    scale, zero = tl.load(scales + grid, live, other=1.0), tl.load(zeros + grid, live, other=0.0)
+    starts, inside = (entry * rows + row[:, None]) * SIZE, live[:, None] & (column < SIZE)
+    errors = _errors(groups + starts + column, inside, scale, zero, top)
+
+    loss = tl.zeros((ROWS,), tl.float32)
+    if pull is not None:
+        loss += tl.sum(errors * tl.load(pull + starts + column, inside, other=0.0), 1)
+    if DIAGONAL:
+        costs = tl.load(metric + entry * SIZE + column, column < SIZE, other=0.0).to(tl.float32)
+        loss += tl.sum(errors * errors * costs, 1)
+    else:
+        for first in range(0, SIZE, STRIP):
+            strip = first + tl.arange(0, STRIP)
+            places = metric + (entry * SIZE + column[:, None]) * SIZE + strip
+            costs = tl.load(places, (column[:, None] < SIZE) & (strip < SIZE), other=0.0).to(tl.float32)
+            # A tile in registers cannot be sliced, so this strip of it is worked out again.
+            own = _errors(groups + starts + strip, live[:, None] & (strip < SIZE), scale, zero, top)
+            loss += tl.sum(tl.dot(errors, costs, input_precision=PRECISION) * own, 1)
+    tl.store(losses + grid, loss, live)

@@ -1,0 +1,60 @@
+"""`sweep` in one launch. A thread owns one row of one expert, and keeps that row's misses in registers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bitlathe.kernels.rounding_triton import steps
+
+ROWS = 32  # one warp
+
+
+def sweep(targets: Tensor, base: Tensor, coupling: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
+    batch, run, rows = base.shape
+    misses = torch.empty_like(base, memory_format=torch.contiguous_format)
+    _sweep[(triton.cdiv(rows, ROWS), batch)](
+        *((each, each.stride()) for each in (targets, base, coupling, scales, zeros, misses)),
+        run,
+        rows,
+        2.0**bits - 1,
+        RUN=triton.next_power_of_2(run),
+        ROWS=ROWS,
+        num_warps=1,
+        enable_fp_fusion=True,
+    )
+    return misses
+
+
+@triton.jit
+def _at(view: tl.tuple, column: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Pointers to view[this program's entry, column, places]. A view is a pointer and its strides."""
+    start, strides = view
+    return start + tl.program_id(1).to(tl.int64) * strides[0] + column * strides[1] + places * strides[2]
+
+
+@triton.jit
+def _sweep(
+    targets: tl.tuple,
+    base: tl.tuple,
+    coupling: tl.tuple,
+    scales: tl.tuple,
+    zeros: tl.tuple,
+    misses: tl.tuple,
+    run: tl.tensor,
+    rows: tl.tensor,
+    top: tl.tensor,
+    RUN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live, columns = row < rows, tl.arange(0, RUN)
+    missed = tl.zeros((RUN, ROWS), tl.float32)
+    for column in range(run):
+        pull = tl.load(_at(coupling, column, columns), columns < column, other=0.0)
+        target = tl.load(_at(targets, column, row), live, other=0.0) + tl.sum(pull[:, None] * missed, 0)
+        scale = tl.load(_at(scales, column, row), live, other=1.0)
+        level = steps(target, scale, tl.load(_at(zeros, column, row), live, other=0.0), top)
+        miss = tl.load(_at(base, column, row), live, other=0.0) - level * scale
+        tl.store(_at(misses, column, row), miss, live)
+        missed = tl.where(columns[:, None] == column, miss[None, :], missed)

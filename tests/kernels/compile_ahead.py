@@ -1,0 +1,58 @@
+"""Compile each Triton kernel for SM 80 and 90 with no GPU, and print one JSON line for each variant.
+
+The kernels' own launchers are called, so that Triton specialises them on their arguments as it would on a device.
+"""
+
+import json
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from bitlathe.core.kernel_checks import QUANTIZING, SERVING
+from bitlathe.kernels import examples
+
+# A size or stride of 1 becomes a constant in the kernel, which the interpreter does not imitate.
+MORE = {
+    "score_grids": [examples.scoring(1, 1, 1, 32, 4, torch.float32)],
+    "sweep": [examples.sweeping(1, 1, 1, 4)],
+    "pack_words": [examples.packing(1, 16, 2, 1)],
+    "int4_matmul": [examples.multiplying(1, 1, 2, 2, torch.float16)],
+}
+
+
+class PretendedGpu:
+    """All that Triton asks of a driver before a launch."""
+
+    def __init__(self, sm):
+        self.sm = sm
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.sm, 32)
+
+    def get_current_device(self):
+        return self.sm
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def main():
+    built = []
+
+    def compile_only(kernel, grid):
+        return lambda *args, **kwargs: built.append(kernel.run(*args, grid=grid, warmup=True, **kwargs))
+
+    triton.JITFunction.__getitem__ = compile_only
+    for sm in 80, 90:
+        triton.runtime.driver.set_active(PretendedGpu(sm))
+        for twin in QUANTIZING + SERVING:
+            for arguments in [*twin.examples(), *MORE[twin.name]]:
+                twin.triton(*arguments)
+                binary = built.pop()
+                sizes = {"cubin_bytes": len(binary.asm["cubin"]), "shared_bytes": binary.metadata.shared}
+                print(json.dumps({"kernel": twin.name, "sm": sm, "ptx": binary.asm["ptx"]} | sizes), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Each Triton kernel against its torch twin in the interpreter, and through the real compiler."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from interpreter import use_triton_on_the_cpu
+from kernel_cases import CASES, assert_twins_agree, placed, solver_inputs
+
+from bitlathe.core.formats.scheme import Grid
+from bitlathe.core.kernel_checks import self_checks
+from bitlathe.core.methods.solver import METHODS
+from bitlathe.kernels import examples
+from bitlathe.kernels.sweep import sweep
+
+pytest.importorskip("triton")
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def interpreted():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        use_triton_on_the_cpu(monkeypatch)
+        yield
+
+
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize(("twin", "arguments"), CASES)
+def test_twins_agree(twin, arguments, strided):
+    assert_twins_agree(twin, placed(arguments, CPU, strided))
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 3), st.integers(1, 20), st.integers(1, 40), st.integers(2, 8))
+def test_sweeps_agree_in_any_shape(batch, run, rows, bits):
+    assert_twins_agree(sweep, examples.sweeping(batch, run, rows, bits))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_halves_go_to_the_even_level_and_nan_is_kept():
+    targets = torch.tensor([[[-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 0.49999997, 1e30, -torch.inf, torch.nan]]])
+    zero, one = torch.zeros_like(targets), torch.ones_like(targets)
+    levels = -sweep.triton(targets, zero, torch.zeros(1, 1, 1), one, 8 * one, 4)
+    expected = torch.tensor([[[-2, -2, 0, 0, 2, 2, 0, 7, -8, torch.nan]]])
+    torch.testing.assert_close(levels, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_self_check_passes():
+    assert {check.kernel: check.problem for check in self_checks(CPU)} == dict.fromkeys(
+        ["score_grids", "sweep", "pack_words", "int4_matmul"], ""
+    )
+
+
+@pytest.mark.parametrize("method", ["awq", "best"])
+def test_the_solvers_choose_the_same_codes_with_either_twin(method, monkeypatch):
+    def solve():
+        return METHODS[method].solve(*solver_inputs(CPU), Grid(4, 32, symmetric=False))[0].dequantize()
+
+    with_triton = solve()
+    assert not any(check.problem for check in self_checks(CPU))
+    monkeypatch.setattr("bitlathe.kernels.twins.TRITON_DEVICE", "cuda")
+    assert (with_triton == solve()).float().mean() > 0.95  # a near tie may fall the other way, and its row with it
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """In a process of its own, since the interpreter patches Triton's language."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    script = Path(__file__).with_name("compile_ahead.py")
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize("kernel", ["score_grids", "sweep", "pack_words", "int4_matmul"])
+def test_it_compiles_for_real_gpus(compiled, kernel, sm):
+    variants = [each for each in compiled if (each["kernel"], each["sm"]) == (kernel, sm)]
+    assert variants
+    for each in variants:
+        assert f".target sm_{sm}" in each["ptx"] and each["cubin_bytes"] > 0
+        assert each["shared_bytes"] <= 99 << 10  # all that SM 86 and 89 have
+        if kernel in ("score_grids", "sweep"):  # no optimisation has taken the exact division or the rounding away
+            assert all(part in each["ptx"] for part in ("div.rn.f32", "0f4B400000", "0fCB400000"))

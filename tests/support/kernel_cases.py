@@ -1,0 +1,81 @@
+"""Awkward arguments for each twinned kernel, for Triton's interpreter and for a GPU."""
+
+import pytest
+import torch
+
+from bitlathe.kernels import examples
+from bitlathe.kernels.matmul import int4_matmul
+from bitlathe.kernels.pack import pack_words
+from bitlathe.kernels.score import score_grids
+from bitlathe.kernels.sweep import sweep
+
+AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+SHAPES = {
+    (score_grids, examples.scoring): [  # batch, candidates, rows, size, bits, the metric's dtype
+        (1, 1, 1, 32, 4, None),
+        (3, 2, 65, 128, 8, None),
+        (2, 3, 7, 20, 2, None),
+        (2, 3, 65, 64, 3, torch.float32),
+        (1, 2, 5, 40, 5, torch.float32),
+        (3, 1, 1, 128, 4, torch.bfloat16),
+        (1, 2, 64, 8, 6, torch.bfloat16),
+    ],
+    (sweep, examples.sweeping): [  # batch, run, rows, bits
+        (1, 1, 1, 4),
+        (3, 32, 33, 4),
+        (1, 64, 5, 8),
+        *((2, 7, 31, bits) for bits in range(2, 9)),
+    ],
+    (pack_words, examples.packing): [  # rows, columns, bits, dim, order
+        (8, 1, 4, 0, None),
+        (1, 8, 4, 1, AWQ_ORDER),
+        (40, 131, 4, 0, AWQ_ORDER),
+        (131, 40, 4, 1, None),
+        (12, 7, 8, 0, None),
+        (7, 12, 8, 1, None),
+        (32, 3, 2, 0, None),
+        (3, 48, 2, 1, None),
+    ],
+    (int4_matmul, examples.multiplying): [  # tokens, rows, columns, group size, dtype
+        (1, 1, 2, 2, torch.float32),
+        (1, 33, 576, 64, torch.bfloat16),
+        (17, 65, 96, 32, torch.float16),
+        (65, 3, 256, 128, torch.bfloat16),
+        (5, 16, 200, 128, torch.float32),  # a partial last group
+        (2, 7, 192, 128, torch.float32),  # and one with aligned halves
+        (3, 5, 14, 1, torch.float32),  # what reordered groups become
+    ],
+}
+CASES = [
+    pytest.param(twin, make(*shape), id=f"{twin.name}{shape}")
+    for (twin, make), shapes in SHAPES.items()
+    for shape in shapes
+]
+
+
+def placed(arguments, device, strided=False):
+    """If `strided`, each tensor is a transposed slice of a larger one, whose other values would spoil the result."""
+
+    def place(tensor):
+        if not strided:
+            return tensor.to(device)
+        shape = [2 * size + 1 for size in tensor.mT.shape]
+        whole = torch.full(shape, torch.nan if tensor.is_floating_point() else 255, dtype=tensor.dtype, device=device)
+        return whole[(slice(1, None, 2),) * tensor.dim()].mT.copy_(tensor)
+
+    return [place(each) if torch.is_tensor(each) else each for each in arguments]
+
+
+def assert_twins_agree(twin, arguments):
+    """Exactly for integers and sweeps, else as closely as the coarsest argument allows."""
+    actual, expected = twin.triton(*arguments), twin.plain(*arguments)
+    coarsest = max(torch.finfo(t.dtype).eps if t.is_floating_point() else 0 for t in arguments if torch.is_tensor(t))
+    tolerance = max(coarsest, 1e-5) * float(expected.abs().max()) if twin.tolerance else 0
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def solver_inputs(device, batch=2, rows=24, columns=96):
+    """Normal weights, and the H of correlated inputs."""
+    generator = torch.Generator().manual_seed(0)
+    weight, mixing = (torch.randn(batch, size, columns, generator=generator) for size in (rows, 2 * columns))
+    return weight.to(device), (mixing.mT @ mixing / columns).to(device)
