@@ -1,0 +1,142 @@
+"""Run bitlathe and its peers on the same tokens, and print time, peak memory and KL. See docs/benchmarks.md."""
+
+import argparse
+import json
+import platform
+import re
+import shutil
+import sys
+from dataclasses import asdict, replace
+from datetime import date
+from pathlib import Path
+
+import report
+from processes import ProcessFailed, Runner
+from tools import DEFAULT_METHODS, HERE, JOBS, METHODS, PEERS, interpreter
+
+
+def parse_arguments():
+    def path(text):
+        return Path(text).resolve()
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--calibration", type=path, required=True, help="plain text to calibrate on")
+    add("--scoring", type=path, required=True, help="other plain text to score on")
+    add("--environments", type=path, default=HERE.parents[2] / ".venv-peers", help="for peers, logs and exports")
+    add("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    add("--rows", nargs="+", choices=[*METHODS, *PEERS], default=[*DEFAULT_METHODS, *PEERS])
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--threads", type=int, default=1)
+    add("--blocks", type=int, help="cut the model to its first N blocks")
+    add("--samples", type=int, help="calibration windows, in place of the job's")
+    add("--windows", type=int, default=32, help="scoring windows")
+    add("--format", choices=["awq", "gptq", "compressed-tensors"], default="awq", help="for bitlathe's rows")
+    add("--starter", action="store_true", help="calibrate bitlathe's rows on its starter text")
+    add("--results", type=path, default=report.RESULTS, help="the docs follow the default file alone")
+    arguments = parser.parse_args()
+    for text in arguments.calibration, arguments.scoring:
+        if not text.is_file():
+            parser.error(f"there is no file {text}")
+    return arguments
+
+
+def run_job(name, arguments):
+    """Yields each row as it is measured, or the failure that took its place."""
+    folder = arguments.environments / "runs" / f"{name}-{arguments.blocks or 'all'}-{arguments.results.stem}"
+    folder.mkdir(parents=True, exist_ok=True)
+    job = replace(JOBS[name], samples=arguments.samples or JOBS[name].samples)
+    given = {key: vars(arguments)[key] for key in ("calibration", "scoring", "windows", "device", "blocks")}
+    runner = Runner(folder, arguments.threads, asdict(job) | given | {"tokens": folder / "tokens.json"})
+    _, prepared = runner.script("prepare", "prepare.py", output=folder / "source")
+    runner = replace(runner, task=runner.task | prepared)
+    setting = asdict(job) | {
+        "blocks": prepared["blocks"],
+        "calibration": arguments.calibration.name,
+        "scoring": arguments.scoring.name,
+        "windows": arguments.windows,
+        "device": arguments.device,
+        "hardware": prepared["gpu"] or processor(),
+        "threads": arguments.threads,
+    }
+    floor, answer = runner.script("floor", "floor.py")
+    common = {"setting": setting, "date": str(date.today()), "floor": floor}
+    yield {"tool": report.FLOOR} | floor | answer | common
+    for row in arguments.rows:
+        if name == "moe" and row in PEERS and PEERS[row].no_experts:
+            print(f"{PEERS[row].title} is left out: {PEERS[row].no_experts}.")
+            continue
+        output = folder / row
+        shutil.rmtree(output, ignore_errors=True)
+        try:
+            figures = (run_peer if row in PEERS else run_bitlathe)(runner, row, output, arguments)
+            yield figures | runner.script(f"{row}-score", "score.py", output=output)[1] | common
+        except ProcessFailed as failure:
+            yield failure
+
+
+def run_peer(runner, name, output, arguments):
+    peer = PEERS[name]
+    measured, answer = runner.script(
+        name, peer.script, interpreter(arguments.environments, peer.environment), output=output
+    )
+    return {"tool": peer.title} | measured | answer
+
+
+def run_bitlathe(runner, method, output, arguments):
+    task, events = runner.task, runner.folder / f"{method}.jsonl"
+    shutil.rmtree(f"{output}.work", ignore_errors=True)  # or an interrupted run would be resumed, and look fast
+    events.unlink(missing_ok=True)
+    options = {
+        "--output": output,
+        "--method": method,
+        "--format": arguments.format,
+        "--group-size": task["group_size"],
+        "--samples": task["samples"],
+        "--seq-len": task["seq_len"],
+        "--device": task["device"],
+        "--threads": runner.threads,
+        "--events": events,
+    }
+    command = [sys.executable, "-m", "bitlathe", "quantize", task["model"], "--no-eval"]
+    command += [f"{flag}={value}" for flag, value in options.items()]
+    command += [] if arguments.starter else [f"--calibration={task['calibration']}", "--no-shuffle"]
+    measured = runner.measure(method, command)
+    on_gpu = task["device"] != "cpu"
+    peak = max(json.loads(line).get("memory_bytes", 0) for line in events.read_bytes().splitlines())
+    variations = [f"{arguments.format} format"] * (arguments.format != "awq") + ["starter text"] * arguments.starter
+    return measured | {
+        "tool": ", ".join([f"bitlathe {method}", *variations]),
+        "blocks_seconds": measured["wall_seconds" if on_gpu else "cpu_seconds"],  # unlike a peer's, start-up included
+        "gpu_mib": peak >> 20 if on_gpu else None,
+    }
+
+
+def processor():
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor()
+
+
+def main():
+    arguments, failures = parse_arguments(), []
+    for name in arguments.jobs:
+        for row in run_job(name, arguments):
+            if isinstance(row, ProcessFailed):
+                failures.append(row)
+                print(row, file=sys.stderr, flush=True)
+            else:
+                report.record(arguments.results, row)
+                print(f"{name}: {row['tool']} took {row['cpu_seconds']:.0f} CPU seconds", flush=True)
+    rows = report.read(arguments.results)
+    print(f"\n{report.tables(rows)}")
+    if arguments.results == report.RESULTS:
+        report.write_docs(rows)
+    sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ProcessFailed as failure:
+        sys.exit(str(failure))
