@@ -35,7 +35,8 @@ def build_skeleton(architecture: Architecture, device: torch.device) -> Any:
         if buffers := dict(module.named_buffers(recurse=False)):
             for name, buffer in buffers.items():
                 module.register_buffer(name, torch.empty_like(buffer, device=device), persistent=False)
-            model._init_weights(module)
+            with torch.device("cpu"):  # transformers works the values out on the default device
+                model._init_weights(module)
     if is_baichuan:
         llama_to_baichuan(model)
     return model.eval()
