@@ -54,9 +54,9 @@ VALUES = {
     "format": {
         "awq": "AWQ",
         "gptq": "GPTQ",
-        "fp8": "FP8, for each tensor",
-        "fp8-channel": "FP8, for each channel",
-        "fp8-block": "FP8, in blocks",
+        "fp8": "Per-tensor FP8",
+        "fp8-channel": "Per-channel FP8",
+        "fp8-block": "Block FP8",
     },
     "method": {"rtn": "Plain rounding", "awq": "AWQ", "gptq": "GPTQ", "awq+gptq": "AWQ + GPTQ", "best": "Best"},
     "engine": {"autoawq": "AutoAWQ"},

@@ -113,7 +113,7 @@ class RepairPage(Page):
         figures, size = self.figures, audit.group_size
         group = "" if size is None else f", group {size}" if size > 0 else ", one group a row"
         figures["Family"].set(audit.family)
-        figures["Format"].set(value_label("format", audit.format).partition(",")[0], f"{audit.bits} bits{group}")
+        figures["Format"].set(value_label("format", audit.format), f"{audit.bits} bits{group}")
         repaired = f"repaired: {describe_bytes(self.outcome.finished.size_bytes)}" if self.outcome.finished else ""
         figures["Size"].set(describe_bytes(audit.size_bytes), repaired)
         figures["Loads at TP"].set(", ".join(map(str, audit.tp_sizes[:6])) or "None", "as it is")

@@ -31,14 +31,17 @@ class ReviewPage(SetupPage):
         self.figures = {name: Figure(name) for name in ("Export size", "Quantized", "Peak memory", "Disk needed")}
         self._bars = {name: progress_bar(name) for name in self.figures}
         self.findings = FindingList("Nothing stands in the way, and nothing needed fixing.", session.go)
-        self.output, self.form = Form("output"), Form("device", "workers", "threads", "eval", "overwrite")
-        for form in (self.output, self.form):
+        self.form = Form("device", "workers", "threads")
+        self._forms = output, replace, score, _ = Form("output"), Form("overwrite"), Form("eval"), self.form
+        for form in self._forms:
             form.edited.connect(self.edit)
         self.trial = Trial(session)
         figures = card(
             row(*((column(self.figures[name], bar, spacing=6), 1) for name, bar in self._bars.items()), spacing=24)
         )
-        destination = card(row((self.output, 1), button("Browse…", self._browse), spacing=8))
+        destination = card(
+            row((output, 1), button("Browse…", self._browse), spacing=8), row(score, replace, STRETCH, spacing=20)
+        )
         side = column(
             card(self.form, width=316), (card((self.trial, 1), title="Try one block", width=316), 1), spacing=12
         )
@@ -73,7 +76,7 @@ class ReviewPage(SetupPage):
         self.about.setText(f"{job.model}  ·  {what}" if job.model else "The last look before the run.")
         gpus = [f"cuda:{index}" for index in range(len(draft.gpus))]
         self.form.set_choices("device", ["auto", "cpu", *gpus, *([",".join(gpus)] if len(gpus) > 1 else [])])
-        for form in (self.output, self.form):
+        for form in self._forms:
             form.show_values(job)
         self.trial.refresh()
         self.findings.set(by_severity([*draft.findings, *self.trial.summary.findings]))

@@ -114,10 +114,16 @@ class TargetPage(SetupPage):
         if self._explained == (cell, plan.verdicts):
             return
         self._explained = cell, plan.verdicts
-        heading = "Without a fix" if cell.status == "fixed" else "Why" if cell.troubles else "Layers and their kernels"
+        heading = (
+            "Without a fix"
+            if cell.status == "fixed"
+            else "Why"
+            if cell.troubles
+            else "Layers, their shapes on each GPU, and their kernels"
+        )
         reasons = [_reason(verdict) for verdict in cell.troubles or plan.verdicts]
         restock(self.reasons, label(heading, "caption"), *reasons)
-        restock(self.fixes, label("Fixes and their costs", "caption"), *map(self._fix, cell.fixes), spacing=5)
+        restock(self.fixes, label("Fixes and their costs", "caption"), *map(self._fix, cell.fixes), spacing=7)
         self.fixes.setVisible(bool(cell.fixes))
 
     def _fix(self, fix: Fix) -> QWidget:
@@ -144,9 +150,9 @@ def _reason(verdict: Verdict) -> QWidget:
     title = f"{unit}, block{'' if blocks.isdecimal() else 's'} {blocks}" if unit else name
     if verdict.speed == "fast":
         words = row(
-            (one_line(title), 1),
-            (one_line(f"{verdict.shape} on each GPU", "muted"), 1),
-            (one_line(verdict.kernel, "muted"), 1),
+            (one_line(title), 9),
+            (one_line(verdict.shape, "muted"), 3),
+            (one_line(verdict.kernel, "muted"), 7),
         )
     else:
         words = column(one_line(title, "heading"), paragraph(f"{verdict.reason} {verdict.advice}".strip()), spacing=1)
