@@ -82,9 +82,9 @@ def _started(jobs: list[Job], meeting: str) -> Iterator[None]:
     with ExitStack() as stack:
         workers = {}
         for rank, job in list(enumerate(jobs))[1:]:
-            # In a session of its own, so that Ctrl-C reaches only the leader.
+            # In a process group of its own, so that Ctrl-C reaches only the leader.
             worker = subprocess.Popen(
-                own_command(RANK_COMMAND), stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+                own_command(RANK_COMMAND), stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
             )
             workers[rank] = stack.enter_context(worker)
             stack.callback(worker.kill)

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from pathlib import Path
 
@@ -23,11 +23,11 @@ def follow(events: Iterable[Event], log: Path | None = None) -> None:
     """Show progress on standard error and the result on standard output, and copy the events to `log`."""
     if os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK") != "0":
         log = None  # under torchrun, the first rank writes it
-    if log is not None:
-        events = logged(events, log)
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with ExitStack() as stack:
+        if log is not None:
+            events = stack.enter_context(closing(logged(events, log)))
         bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
         if console.is_terminal:
             stack.enter_context(bar)
@@ -53,7 +53,7 @@ def follow(events: Iterable[Event], log: Path | None = None) -> None:
                     console.print(_block(event, layers))
                     layers = []
                 case Finished():
-                    stack.close()
+                    bar.live.stop()
                     print(_result(event))
 
 
