@@ -1,7 +1,7 @@
 """Hidden states between blocks. They lie on disk, so memory does not grow with the number of samples."""
 
 import heapq
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from io import BufferedIOBase
 from itertools import islice
@@ -65,9 +65,14 @@ class States:
                     yield Batch(list(kept), [len(row) for row in kept.values()], hidden)
 
     def write(self, chunks: Iterable[Tensor]) -> None:
+        """A chunk is written only once the next is under way, so that a GPU does not wait for the disk."""
+        downloads = (_download(chunk.to(self.dtype)) for chunk in chunks)
         with self.path.open("wb") as file:
-            for chunk in chunks:
-                write_rows(file, chunk.to(self.dtype))
+            previous = next(downloads, None)
+            while previous:
+                following = next(downloads, None)
+                write_rows(file, previous())
+                previous = following
 
 
 def micro_batches(lengths: Sequence[int], tokens: int) -> Iterator[range]:
@@ -112,3 +117,16 @@ def read_rows(file: BufferedIOBase, rows: int, width: int, dtype: torch.dtype, d
 
 def write_rows(file: BufferedIOBase, rows: Tensor) -> None:
     file.write(rows.contiguous().cpu().view(torch.uint8).numpy().data)
+
+
+def _download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Start a copy to pinned memory. What is returned waits for that copy alone, not for later work."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    copy, done = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device).record_event()
+
+    def arrived() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return arrived
