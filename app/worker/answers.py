@@ -95,7 +95,7 @@ def _generate(request: messages.Generate, send: Send) -> None:
 
     for index, model in enumerate(request.models):
         folder, trust = _fetch(model, send), request.trust_tokenizer_code
-        for text in generate(folder, request.prompt, request.max_tokens, trust_tokenizer_code=trust):
+        for text in generate(folder, request.prompt, request.max_tokens, trust_tokenizer_code=trust, on_finding=send):
             send(messages.Text(model=index, text=text))
 
 

@@ -4,7 +4,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -116,6 +116,9 @@ class RunStore:
         record = record.ended(last if isinstance(last, Finished | Failed) else INTERRUPTED)
         with _writing(self.folder):
             shutil.copyfile(log, self.log(record))
+            if record.ending is last:  # an editor may have dropped the line end, without which it would look torn
+                with self.log(record).open("ab") as copy:
+                    copy.write(b"\n")
         self.save(record)
         return record
 
@@ -139,13 +142,15 @@ def _ends(log: Path) -> tuple[Started, Event]:
             candidates = (parse_event(line) for line in stream if b'"started"' in line)
             started = next(each for each in candidates if isinstance(each, Started))
             stream.seek(max(0, stream.seek(0, 2) - END_BYTES))
-            tail = stream.read().rpartition(b"\n")[0].rstrip()
-        return started, parse_event(tail.rpartition(b"\n")[2])
+            lines = stream.read().rstrip().splitlines()
+        with suppress(ValidationError):  # a kill may have torn the last line
+            return started, parse_event(lines[-1])
+        return started, parse_event(lines[-2])
     except OSError as error:
         raise Refused(f"{log} cannot be read: {error.strerror}.") from None
     except StopIteration:
         raise Refused(f"{log} is not the log of a run that began.") from None
-    except ValidationError:
+    except (ValidationError, IndexError):
         raise Refused(f"{log} is damaged, or was written by a newer bitlathe.") from None
 
 

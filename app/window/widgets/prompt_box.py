@@ -8,7 +8,9 @@ from bitlathe.app.window.widgets.notices import Banner, Busy
 from bitlathe.app.window.widgets.readouts import text_view
 from bitlathe.app.worker.messages import Generate, Text
 from bitlathe.app.worker.task import Task
+from bitlathe.core.events import Finding
 from bitlathe.core.project.settings import Job
+from bitlathe.core.report.wording import finding_title
 
 MAX_TOKENS = 96
 WAITING = "The answer appears here."
@@ -43,6 +45,7 @@ class PromptBox(QWidget):
             self._clear()
 
     def _clear(self) -> None:
+        self.problem.hide()
         self.export.clear()
         self.original.clear()
 
@@ -54,7 +57,10 @@ class PromptBox(QWidget):
                 Generate(models=models, prompt=self.prompt.text(), max_tokens=MAX_TOKENS, trust_tokenizer_code=trust)
             )
 
-    def _append(self, piece: Text) -> None:
+    def _append(self, piece: Text | Finding) -> None:
+        if isinstance(piece, Finding):
+            self.problem.say(piece.severity, finding_title(piece), piece.message)
+            return
         view = (self.export, self.original)[piece.model]
         view.moveCursor(QTextCursor.MoveOperation.End)
         view.insertPlainText(piece.text)
@@ -62,5 +68,3 @@ class PromptBox(QWidget):
     def _explain(self) -> None:
         if self.task.failure:
             self.problem.say("error", "No answer", self.task.failure.message)
-        else:
-            self.problem.hide()

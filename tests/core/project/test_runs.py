@@ -47,7 +47,7 @@ def test_a_log_that_grows_keeps_its_record(tmp_path):
     whole = log.read_bytes()
     log.write_bytes(whole[: len(whole) // 2])  # torn in the middle of a line
     first = store.adopt(log, [])
-    log.write_bytes(whole)
+    log.write_bytes(whole.rstrip())
     second = store.adopt(log, [first])
     assert (first.state, second.id, second.finished) == ("stopped", first.id, events[-1])
     assert store.load() == [second] and store.log(second).read_bytes() == whole
