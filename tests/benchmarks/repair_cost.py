@@ -23,7 +23,8 @@ from bitlathe.core.models.architecture import describe
 SIZES = {"model_type": "llama", "hidden_size": 1024, "intermediate_size": 5504, "num_attention_heads": 8}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
 REPAIR = (  # VmHWM, as ru_maxrss would include the memory of the process that forked it
-    "import atexit, runpy; atexit.register(lambda: print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]));"
+    "import atexit, runpy;"
+    "atexit.register(lambda: print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]));"
     "runpy.run_module('bitlathe', run_name='__main__')"
 )
 

@@ -25,7 +25,6 @@ def test_a_padded_export_generates_what_its_weights_say_at_tp_2(vllm_cpu_python,
         expected = log_probabilities(folder, ids)[:, 7:-1].gather(2, ids[:, 8:, None])[..., 0]
         return float((served - expected).abs().mean())
 
-    print(distance(export), distance(source))
     assert tokens.shape == (4, 12)
-    assert distance(export) < 0.04  # bfloat16's noise
+    assert distance(export) < 0.025  # bfloat16's noise gives about 0.01
     assert distance(source) > 3 * distance(export)  # so the test can tell these weights from others nearby

@@ -48,13 +48,14 @@ torch.ops._C.cutlass_scaled_mm_supports_fp8 = lambda sm: sm >= 89
 torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda sm: sm >= 90
 torch.ops._C.cutlass_group_gemm_supported = lambda sm: sm >= 90
 torch.ops._C.cutlass_scaled_mm_supports_fp4 = lambda sm: False
-for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):  # looked up when a layer is built, never called
+for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_quick"):  # looked up, never called
     setattr(torch.ops._C, name, None)
 
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.mla import MLAAttention
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -64,6 +65,11 @@ for attention in (Attention, MLAAttention):
     attention.__init__ = lambda self, *args, **kwargs: torch.nn.Module.__init__(self)
 # vLLM inspects each new model class in a fresh interpreter, to keep CUDA out of this one. That would import it again.
 registry._run_in_subprocess = lambda inspect: inspect()
+# Vision-language models import torchvision and ask whether their processor transcribes. No image is processed here.
+for name in ("", ".transforms", ".transforms.v2", ".transforms.v2.functional", ".transforms.functional"):
+    sys.modules[f"torchvision{name}"] = MagicMock()
+importlib.import_module("vllm.config.model").processor_has_attr = lambda *_, **__: False
+GateLinear._register_sm90_bf16x3_warmup = lambda self: None  # would import a GPU-only compiler
 
 OPTIONAL = ("w13_bias", "w2_bias", "k_scale", "v_scale", "q_scale", "prob_scale")
 
@@ -129,7 +135,7 @@ def warm_up():
 
 
 def in_child(function, *arguments):
-    """{"ok": True} with the function's dict, or {"ok": False, "error": ...}. vLLM keeps global state, hence the fork."""
+    """{"ok": True} with the function's dict, or {"ok": False, "error": ...}. It forks, as vLLM keeps global state."""
     reading, writing = os.pipe()
     if child := os.fork():
         os.close(writing)

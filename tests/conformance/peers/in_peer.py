@@ -1,5 +1,6 @@
 """Run in a peer's interpreter: `in_peer.py ACTION FOLDER IDS.json OUTPUT` loads or quantizes a model with that peer."""
 
+import gc
 import json
 import os
 import sys
@@ -21,8 +22,14 @@ def save_logits(model, ids, output):
 
 def load_in_autoawq(folder, ids, output):
     from awq import AutoAWQForCausalLM
+    from awq.models import base
+    from awq.modules.linear import gemm
 
-    save_logits(AutoAWQForCausalLM.from_quantized(folder, fuse_layers=False, device_map="cpu").model, ids, output)
+    # On a CPU it insists on Intel's extension. Told of a GPU, it builds its usual layers, which can run on torch.
+    base.get_best_device = lambda: "cuda:0"
+    gemm.TRITON_AVAILABLE = False
+    gc.freeze()  # it collects after every layer
+    save_logits(AutoAWQForCausalLM.from_quantized(folder, fuse_layers=False, device_map={"": "cpu"}).model, ids, output)
 
 
 def load_in_transformers(folder, ids, output):
