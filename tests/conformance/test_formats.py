@@ -73,7 +73,9 @@ def test_the_comparison_notices_a_missing_tensor(vllm, source, tmp_path):
 
 @pytest.mark.parametrize("name", MAIN_FORMATS)
 def test_skipped_units_stay_in_16_bit(vllm, name, tmp_path):
-    source = tiny_model(tmp_path / "source", "deepseek_v2", num_hidden_layers=3, qk_nope_head_dim=64, moe_intermediate_size=256)
+    source = tiny_model(
+        tmp_path / "source", "deepseek_v2", num_hidden_layers=3, qk_nope_head_dim=64, moe_intermediate_size=256
+    )
     skip = ("q_a_proj", "layers.0.mlp.up_proj", "layers.1.mlp.experts", "layers.2.mlp.shared_experts.down_proj")
     kernels = vllm.loads(quantized(source, tmp_path / "export", format=name, tp=2, skip=skip), 2, sm=80)["kernels"]
     for unit in ("fused_qkv_a_proj", "0.mlp.gate_up_proj", "1.mlp.experts", "2.mlp.shared_experts.down_proj"):
