@@ -35,11 +35,12 @@ def quantize_blocks(prepared: Prepared, team: Team, work: WorkFolder | None) -> 
     engine = engine_for(prepared, progress.batching.model_copy(), team)
     states = _starting_states(prepared, team, progress, folder) if blocks else None
     sizes = [sum(linear.parameters for linear in block.linears) for block in plan.architecture.blocks]
-    read_ahead = prepared.network.device.type == "cuda" or max(sizes) < READ_AHEAD_PARAMETERS
+    device = prepared.network.device
+    read_ahead = device.type == "cuda" or max(sizes) < READ_AHEAD_PARAMETERS
     seconds: dict[int, float] = {}
 
     def save(work: WorkFolder, result: BlockResult, progress: Progress, events: list[Event]) -> Event:
-        write_block(work.staged, plan, progress.blocks_done - 1, result.plain, result.quantized)
+        write_block(work.staged, plan, progress.blocks_done - 1, result.plain, result.quantized, device)
         _flush(result.states)
         work.commit(progress, events)
         return events[-1]
@@ -63,7 +64,7 @@ def quantize_blocks(prepared: Prepared, team: Team, work: WorkFolder | None) -> 
             states = step.states
             if not work:
                 _flush(states)
-            reports = team.collect((list(states.lengths) if states else [], peak_memory(prepared.network.device)))
+            reports = team.collect((list(states.lengths) if states else [], peak_memory(device)))
             lengths, peaks = map(list, zip(*reports, strict=True))
             seconds[index] = took = time.monotonic() - began
             if work:
@@ -74,6 +75,7 @@ def quantize_blocks(prepared: Prepared, team: Team, work: WorkFolder | None) -> 
                 saving.append(disk.submit(save, work, step, progress, [*events, done]))
             del steps, step
         yield from (each.result() for each in saving)
+    yield from engine.fallbacks.new(device)  # the last block is packed after its step
     team.ended = True
 
 
@@ -85,7 +87,8 @@ def engine_for(prepared: Prepared, batching: Batching, team: Team) -> Engine:
 def read_block(prepared: Prepared, index: int) -> dict[str, Tensor]:
     weights = pad_block(prepared.checkpoint.block(index), prepared.plan.architecture, index)
     if prepared.network.device.type == "cuda":
-        return {name: tensor.pin_memory() for name, tensor in weights.items()}
+        with torch.cuda.device(prepared.network.device):  # or this thread would take memory on the first GPU
+            return {name: tensor.pin_memory() for name, tensor in weights.items()}
     return weights
 
 

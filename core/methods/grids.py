@@ -1,5 +1,6 @@
 """Choosing each group's scale and zero point. Weights are float32 [batch, rows, columns] throughout."""
 
+from functools import cache
 from itertools import product
 
 import torch
@@ -55,12 +56,17 @@ def clipped_jointly(weight: Tensor, metric: Tensor, grid: Grid) -> tuple[Tensor,
 
 def _best(group: Tensor, metric: Tensor, pull: Tensor | None, grid: Grid) -> tuple[Tensor, Tensor]:
     group = group.contiguous()
-    shares = torch.tensor(SYMMETRIC if grid.symmetric else ASYMMETRIC, device=group.device)
-    shares = 1 - (1 - shares) * 2.0 ** ((4 - grid.bits) * 0.6)  # a finer grid has less to gain from clipping
+    shares = _shares(grid, group.device)
     low, high = (side[:, None] * share[:, None] for side, share in zip(rounding.extremes(group), shares.T, strict=True))
     scales, zeros = rounding.fit(low, high, grid.bits, grid.symmetric)
     best = score_grids(group, scales, zeros, grid.bits, metric, pull).min(1, keepdim=True).indices
     return scales.gather(1, best)[:, 0], zeros.gather(1, best)[:, 0]
+
+
+@cache  # copying them to a GPU makes the host wait
+def _shares(grid: Grid, device: torch.device) -> Tensor:
+    shares = torch.tensor(SYMMETRIC if grid.symmetric else ASYMMETRIC, device=device)
+    return 1 - (1 - shares) * 2.0 ** ((4 - grid.bits) * 0.6)  # a finer grid has less to gain from clipping
 
 
 def _stacked(chosen: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

@@ -43,7 +43,7 @@ class Spill:
         per_token, width = self.experts.per_token, like.shape[1] * (2 if self.drift else 1)
         with self.path.open("rb") as file:
             for size in self.sizes:
-                chosen = read_rows(file, size, per_token, torch.int64, torch.device("cpu"))
+                chosen = read_rows(file, size, per_token, torch.int64, like.device)
                 weights = read_rows(file, size, per_token, torch.float32, like.device)
                 yield (
                     slots_by_expert(chosen, self.experts.count),
@@ -79,7 +79,7 @@ class RoutedTokens:
         total, hidden = sum(sum(spill.sizes) for spill in self._spills), gate.shape[1]
         for slots, weights, chunk in (each for spill in self._spills for each in spill.chunks(gate)):
             for entry, number in enumerate(numbers):
-                own = slots[number].to(gate.device, non_blocking=True)
+                own = slots[number]
                 tokens = own // weights.shape[1]
                 rows, pull = chunk.index_select(0, tokens), weights.flatten()[own]
                 if self._drift == "output":
