@@ -1,0 +1,58 @@
+"""Each Triton kernel on a real device."""
+
+import pytest
+import torch
+from kernel_cases import CASES, assert_twins_agree, placed, solver_inputs
+
+from bitlathe.core.formats.scheme import Grid
+from bitlathe.core.kernel_checks import self_checks
+from bitlathe.core.methods.gptq import gptq
+from bitlathe.core.methods.grids import clipped_jointly
+from bitlathe.core.methods.metric import factor
+from bitlathe.kernels import examples
+from bitlathe.kernels.matmul import int4_matmul
+from bitlathe.kernels.pack import pack_words
+from bitlathe.kernels.score import score_grids
+from bitlathe.kernels.sweep import sweep
+
+
+def test_every_self_check_passes(gpu):
+    assert [check.problem for check in self_checks(gpu)] == [""] * 4
+
+
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize(("twin", "arguments"), CASES)
+def test_twins_agree(gpu, twin, arguments, strided):
+    assert_twins_agree(twin, placed(arguments, gpu, strided))
+
+
+@pytest.mark.parametrize(
+    ("twin", "make", "shape"),
+    [
+        (score_grids, examples.scoring, (4, 16, 4096, 128, 4, torch.bfloat16)),
+        (sweep, examples.sweeping, (64, 32, 2816, 4)),
+        (pack_words, examples.packing, (4096, 4096, 4, 0)),
+        (int4_matmul, examples.multiplying, (512, 4096, 4096, 128, torch.bfloat16)),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_twins_agree_at_a_real_models_size_and_repeat_exactly(gpu, twin, make, shape):
+    arguments = placed(make(*shape), gpu)
+    assert_twins_agree(twin, arguments)
+    assert torch.equal(twin.triton(*arguments), twin.triton(*arguments))
+
+
+def test_the_loops_over_groups_and_columns_never_make_the_host_wait(gpu):
+    (weight, metric), grid = solver_inputs(gpu), Grid(4, 32, symmetric=False)
+    factored = factor(metric)
+
+    def solve():
+        return clipped_jointly(weight, metric, grid)[0], gptq(weight, metric, factored, grid, descents=1).codes
+
+    first = solve()  # with the self-checks, which do wait
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        again = solve()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, first, again))
