@@ -11,8 +11,8 @@ from datetime import date
 from pathlib import Path
 
 import report
-from processes import ProcessFailed, Runner
-from tools import DEFAULT_METHODS, HERE, JOBS, METHODS, PEERS, interpreter
+from processes import HERE, ProcessFailed, Runner
+from tools import DEFAULT_METHODS, JOBS, METHODS, PEERS, interpreter
 
 
 def parse_arguments():
@@ -44,19 +44,16 @@ def parse_arguments():
 def run_job(name, arguments):
     """Yields each row as it is measured, or the failure that took its place."""
     folder = arguments.environments / "runs" / f"{name}-{arguments.blocks or 'all'}-{arguments.results.stem}"
-    folder.mkdir(parents=True, exist_ok=True)
     job = replace(JOBS[name], samples=arguments.samples or JOBS[name].samples)
     given = {key: vars(arguments)[key] for key in ("calibration", "scoring", "windows", "device", "blocks")}
-    runner = Runner(folder, arguments.threads, asdict(job) | given | {"tokens": folder / "tokens.json"})
-    _, prepared = runner.script("prepare", "prepare.py", output=folder / "source")
-    runner = replace(runner, task=runner.task | prepared)
+    runner = prepared(Runner(folder, arguments.threads, asdict(job) | given))
     setting = asdict(job) | {
-        "blocks": prepared["blocks"],
+        "blocks": runner.task["blocks"],
         "calibration": arguments.calibration.name,
         "scoring": arguments.scoring.name,
         "windows": arguments.windows,
         "device": arguments.device,
-        "hardware": prepared["gpu"] or processor(),
+        "hardware": runner.task["gpu"] or processor(),
         "threads": arguments.threads,
     }
     floor, answer = runner.script("floor", "floor.py")
@@ -75,11 +72,24 @@ def run_job(name, arguments):
             yield failure
 
 
+def prepared(runner):
+    """With the model's folder, its number of blocks and the tokens in its task."""
+    runner.folder.mkdir(parents=True, exist_ok=True)
+    task = runner.task | {"tokens": runner.folder / "tokens.json"}
+    _, answer = replace(runner, task=task).script("prepare", "prepare.py", output=runner.folder / "source")
+    return replace(runner, task=task | answer)
+
+
 def run_peer(runner, name, output, arguments):
     peer = PEERS[name]
-    measured, answer = runner.script(
-        name, peer.script, interpreter(arguments.environments, peer.environment), output=output
-    )
+    python = interpreter(arguments.environments, peer.environment)
+    warm = python.parents[1] / f"warm-{name}-{arguments.device}"
+    if not warm.exists():  # some peers compile extensions in their first run, which users wait for only once
+        shutil.rmtree(folder := runner.folder / "warm-up", ignore_errors=True)
+        small = prepared(replace(runner, folder=folder, task=runner.task | {"blocks": 1, "samples": 2}))
+        small.script(name, peer.script, python, output=folder / name)
+        warm.touch()
+    measured, answer = runner.script(name, peer.script, python, output=output)
     return {"tool": peer.title} | measured | answer
 
 

@@ -35,7 +35,8 @@ def config_of(folder):
 
 
 def main():
-    folder = Path(snapshot_download(TASK.model, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    if not (folder := Path(TASK.model)).is_dir():
+        folder = Path(snapshot_download(TASK.model, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
     if TASK.blocks and TASK.blocks < config_of(folder)["num_hidden_layers"]:
         folder = cut(folder, Path(TASK.output), TASK.blocks)
     ids = windows(folder, TASK.calibration, TASK.samples, TASK.seq_len).tolist()

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools import HERE
+HERE = Path(__file__).resolve().parent
 
 
 class ProcessFailed(Exception):

@@ -3,9 +3,9 @@
 import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
-HERE = Path(__file__).parent
+from processes import ProcessFailed
+
 TORCH = "torch==2.13.0"
 
 
@@ -62,5 +62,6 @@ def interpreter(root, environment):
     if subprocess.run([python, "-c", _HAS_VERSIONS, *pins], capture_output=True).returncode:
         print(f"Installing {' '.join(pins)} into {folder}", flush=True)
         for some in pins[:1], pins:  # torch first, or a peer would choose its own
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *some], check=True)
+            if subprocess.run([python, "-m", "pip", "install", "--quiet", *some]).returncode:
+                raise ProcessFailed(f"pip could not install {' '.join(some)} into {folder}; its message is above.")
     return python
