@@ -12,6 +12,7 @@ from bitlathe.app.window.state.naming import model_name
 from bitlathe.app.window.state.session import Session
 from bitlathe.app.window.widgets.basics import no_mnemonic
 from bitlathe.core.project.file import SUFFIX
+from bitlathe.core.project.output import find_log
 
 KINDS = f"bitlathe projects (*{SUFFIX})"
 Keys = QKeySequence.StandardKey
@@ -25,6 +26,7 @@ class ProjectMenu(QMenu):
         self._add("&Open…", self.open, Keys.Open)
         self.recent = self.addMenu("Open &Recent")
         self.recent.aboutToShow.connect(self._list_recent)
+        self._add("Open a Run's &Folder…", self.open_folder)
         self._add("Open a Run's &Log…", self.open_log)
         self.addSeparator()
         self._add("&Save", self.save, Keys.Save)
@@ -64,10 +66,15 @@ class ProjectMenu(QMenu):
             if problems:
                 dialogs.tell(self._window, "Some of the project's runs cannot be shown.", "\n".join(problems[:5]))
 
+    def open_folder(self, folder: str = "") -> None:
+        if folder := folder or dialogs.choose_folder(self._window, "Open a run's output or work folder"):
+            with dialogs.refusals_shown(self._window, "The run cannot be opened."):
+                self.open_log(find_log(Path(folder)))
+
     def open_log(self, path: Path | None = None) -> None:
         if path := path or dialogs.choose_file(self._window, "Open a run's log", "Run logs (*.jsonl)"):
             with dialogs.refusals_shown(self._window, "The log cannot be opened."):
-                self._session.show_run(self._session.runner.adopt(path).id, "run")
+                self._session.show_run(self._session.runner.follow(path), "run")
 
     def save(self) -> bool:
         return self._write(self._session.project) if self._session.project else self.save_as()

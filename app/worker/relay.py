@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import IO, cast
 
@@ -14,12 +14,14 @@ from pydantic import ValidationError
 from PySide6.QtCore import QObject, QSemaphore, QThread, QTimer, Signal
 
 from bitlathe.app.worker.messages import COMMAND, STOPPED, Message, Request, parse_message
-from bitlathe.core.events import Failed
+from bitlathe.core.events import Failed, Finished
 from bitlathe.core.program import own_command
+from bitlathe.core.project.output import moved_log
 
 CHUNK_BYTES = 1 << 16
 GRACE_MS = 1000  # between asking the child to stop and killing it
 DIAGNOSTIC_BYTES = 4000
+FOLLOW_MS = 300
 
 
 class Relay(QThread):
@@ -77,6 +79,34 @@ class Replay(Relay):
                 self._relay(stream)
         except (OSError, ValidationError):
             self._send([Failed(status=1, message=f"The log {self._log} is missing or damaged, so it cannot be shown.")])
+
+
+class Follow(Relay):
+    """Reads a log that another process is writing, until the run ends or is begun again."""
+
+    def __init__(self, parent: QObject, log: Path) -> None:
+        super().__init__(parent)
+        self.log, self.dismissed = log, False
+
+    def stop(self) -> None:
+        self.dismissed = True
+        super().stop()
+
+    def run(self) -> None:
+        first_line, offset = b"", 0
+        while not self.isInterruptionRequested():
+            # Opened afresh each time: only then does a network file system show what was added.
+            with contextlib.suppress(OSError, ValidationError), moved_log(self.log).open("rb") as stream:
+                line = stream.readline()
+                if offset and line != first_line and line.endswith(b"\n"):
+                    return
+                first_line = first_line or line
+                stream.seek(offset)
+                last = self._relay(stream, read := BytesIO())
+                offset += read.tell()
+                if isinstance(last, Finished | Failed):
+                    return
+            self.msleep(FOLLOW_MS)
 
 
 class Worker(Relay):

@@ -25,6 +25,19 @@ def work_folder(output: Path) -> Path:
     return output.parent / f"{output.name}.work"
 
 
+def find_log(folder: Path) -> Path:
+    """The log of the latest run into `folder`, which may also be its work folder."""
+    for log in (work_folder(folder) / LOG_NAME, folder / LOG_NAME):
+        if log.is_file():
+            return log
+    raise Refused(f"{folder} holds no {LOG_NAME}. Choose a run's output folder, or the .work folder beside it.")
+
+
+def moved_log(log: Path) -> Path:
+    """A work folder's log moves into the export when the run ends."""
+    return log if log.exists() else log.parent.with_name(log.parent.name.removesuffix(".work")) / log.name
+
+
 def check_output(output: Path, source_folder: Path | None, overwrite: bool) -> None:
     """Refuse an output folder that cannot be written without losing something."""
     output, work = output.expanduser().resolve(), work_folder(output)

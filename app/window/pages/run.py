@@ -49,7 +49,12 @@ class RunPage(Page):
         self.stop = button("Stop", session.runner.stop, tip="Finished blocks are kept, and Resume goes on from them.")
         self.to_result = self.link("See the result", "result", "primary")
         self.to_active = button("Show the active run", lambda: session.show_run(session.runner.active or "", "run"))
-        for each in (self.pause, self.stop):  # not in the footer, where a second click on Start would land on Stop
+        self.unfollow = button("Stop following", self._unfollow, tip="The run itself goes on where it was started.")
+        for each in (
+            self.pause,
+            self.stop,
+            self.unfollow,
+        ):  # not in the footer, where a second click on Start would land on Stop
             self.header.addWidget(each)
         self.add_buttons(self.to_active, self.fold, self.to_result)
         self.watch(session.runner.listed, session.runner.progressed)
@@ -78,6 +83,7 @@ class RunPage(Page):
         self.fold.setVisible(record is not None)
         self.pause.setVisible(active)
         self.stop.setVisible(active)
+        self.unfollow.setVisible(self.session.shown in runner.followed)
         self.to_active.setVisible(not active and runner.active is not None)
         self.to_result.setVisible(record is not None and record.finished is not None)
         self.title.setText(record.name if record else "Run")
@@ -103,11 +109,19 @@ class RunPage(Page):
         else:
             self._draw()
 
+    def _unfollow(self) -> None:
+        if follower := self.session.runner.followed.get(self.session.shown or ""):
+            follower.stop()
+
     def _show_ending(self, record: RunRecord) -> None:
         ending, kept = record.ending, " Finished blocks are kept." if self._summary.blocks else ""
         self.resume.setVisible(record.can_resume)
         self.resume.setText("Resume" if self._summary.blocks or record.state == "stopped" else "Try again")
-        if record.state == "stopped":
+        if record.id in self.session.runner.followed:
+            self.ending.say(
+                "info", "Following a run that was started elsewhere", "If it is killed there, this only stands still."
+            )
+        elif record.state == "stopped":
             self.ending.say("info", "The run was stopped", f"Resume goes on where it left off.{kept}")
         elif isinstance(ending, Failed):
             title = "The run was refused before any work" if ending.status == 2 else "The run failed"

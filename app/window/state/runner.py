@@ -1,14 +1,16 @@
 """Runs the queue, one run at a time, and keeps each run's record and summary up to date."""
 
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 from PySide6.QtCore import QObject, QTimer, Signal
 
 from bitlathe.app.worker.messages import Run
-from bitlathe.app.worker.relay import Replay, Worker
+from bitlathe.app.worker.relay import Follow, Relay, Replay, Worker
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Event
+from bitlathe.core.project.output import moved_log
 from bitlathe.core.project.runs import INTERRUPTED, RunRecord, RunStore
 from bitlathe.core.report.summary import RunSummary
 
@@ -20,6 +22,7 @@ class Runner(QObject):
     progressed = Signal()  # a summary grew; at most every REDRAW_MS, however fast events come
     began = Signal(str)  # a run's id
     ended = Signal()
+    succeeded = Signal(str, str)  # a followed run was resumed where it runs: its id, and that of the new run
     troubled = Signal(str)  # the history or a project could not be written
 
     def __init__(self, parent: QObject, store: RunStore) -> None:
@@ -28,6 +31,7 @@ class Runner(QObject):
         self.records = {record.id: record for record in store.load()}
         self.active: str | None = None
         self.worker: Worker | None = None
+        self.followed: dict[str, Follow] = {}  # runs that go on elsewhere
         self.diagnostics: dict[str, str] = {}
         self._summaries: dict[str, RunSummary] = {}
         self._filling: dict[QObject, RunSummary] = {}
@@ -49,7 +53,8 @@ class Runner(QObject):
         return self._summaries[run_id]
 
     def is_loading(self, run_id: str) -> bool:
-        return run_id != self.active and any(each is self._summaries.get(run_id) for each in self._filling.values())
+        live = run_id == self.active or run_id in self.followed
+        return not live and any(each is self._summaries.get(run_id) for each in self._filling.values())
 
     def enqueue(self, record: RunRecord) -> None:
         record = record.changed(state="queued", ending=None)
@@ -90,6 +95,8 @@ class Runner(QObject):
             self.worker.stop()
 
     def shut_down(self) -> None:
+        while self.followed:
+            self.followed.popitem()[1].shut_down()
         if self.worker:
             self.worker.shut_down()
             self._close_record()
@@ -106,6 +113,28 @@ class Runner(QObject):
         self.keep(record)
         return record
 
+    def follow(self, log: Path) -> str:
+        """Adopt a run made anywhere and, if its log has not ended, show it as it goes on."""
+        record = self.adopt(log)
+        if record.ending is INTERRUPTED:
+            self.followed[record.id] = follower = Follow(self, log)
+            self._summaries[record.id] = RunSummary()
+            follower.finished.connect(partial(self._stop_following, record))
+            self._fill(follower, self._summaries[record.id])
+            self.keep(record.changed(state="running", ending=None))
+        return record.id
+
+    def _stop_following(self, record: RunRecord) -> None:
+        if follower := self.followed.pop(record.id, None):
+            self.keep(record)
+            try:
+                log = moved_log(follower.log)
+                latest = self.adopt(log).id if follower.dismissed else self.follow(log)
+            except Refused as error:
+                self.troubled.emit(str(error))
+            else:
+                self.succeeded.emit(record.id, latest)
+
     def keep(self, record: RunRecord) -> None:
         self.records[record.id] = record
         self.listed.emit()
@@ -120,7 +149,7 @@ class Runner(QObject):
             self.troubled.emit(str(error))
         self.keep(record)
 
-    def _fill(self, relay: Worker | Replay, summary: RunSummary) -> None:
+    def _fill(self, relay: Relay, summary: RunSummary) -> None:
         self._filling[relay] = summary
         relay.received.connect(self._receive)
         relay.finished.connect(self._filled)

@@ -59,6 +59,7 @@ class Session(QObject):
         self.inspection.answered.connect(self._inspected)
         self.inspection.changed.connect(self._inspection_changed)
         self.runner.began.connect(self._follow)
+        self.runner.succeeded.connect(self._show_successor)
         self._gpu_search = GpuSearch(self)
         self._gpu_search.finished.connect(self._gpus_found)
         self._gpu_search.start()
@@ -193,6 +194,11 @@ class Session(QObject):
         """The queue's next run comes on show, unless the user is reading another."""
         if self.shown is None:
             self.shown = run_id
+            self.changed.emit()
+
+    def _show_successor(self, earlier: str, later: str) -> None:
+        if self.shown == earlier:
+            self.shown = later
             self.changed.emit()
 
     def _inspected(self, model: Inspected) -> None:
