@@ -5,6 +5,7 @@ import sys
 import typer
 
 from bitlathe.app.cli.check import check
+from bitlathe.app.cli.doctor import doctor
 from bitlathe.app.cli.evaluate import evaluate
 from bitlathe.app.cli.generate import generate
 from bitlathe.app.cli.quantize import quantize, rank
@@ -25,6 +26,7 @@ app.command()(repair)
 app.command()(run)
 app.command()(generate)
 app.command()(demo)
+app.command()(doctor)
 app.command(WINDOW, hidden=True)(window)
 app.command(COMMAND, hidden=True)(worker)
 app.command(RANK_COMMAND, hidden=True)(rank)

@@ -20,10 +20,16 @@ def require_window() -> None:
     uses_x11 = on_linux and platform == "xcb"
     if uses_x11 and not os.environ.get("DISPLAY"):
         raise Refused(f"There is no display to open the window on (DISPLAY is not set). {WITHOUT_A_WINDOW}")
+    require_libraries(x11=uses_x11)
+    if uses_x11 and not _display_answers():
+        raise Refused(f"The display {os.environ['DISPLAY']} does not answer. Check DISPLAY. {WITHOUT_A_WINDOW}")
+
+
+def require_libraries(*, x11: bool) -> None:
     try:
         from PySide6 import QtCore, QtWidgets  # noqa: F401
 
-        if uses_x11:
+        if x11:
             plugins = QtCore.QLibraryInfo.path(QtCore.QLibraryInfo.LibraryPath.PluginsPath)
             ctypes.CDLL(str(Path(plugins, "platforms", "libqxcb.so")))
     except ModuleNotFoundError as error:
@@ -33,8 +39,6 @@ def require_window() -> None:
             f"Qt lacks a system library ({error}). On Debian or Ubuntu:\n\n"
             f"    sudo apt install {PACKAGES}\n\n{WITHOUT_A_WINDOW}"
         ) from None
-    if uses_x11 and not _display_answers():
-        raise Refused(f"The display {os.environ['DISPLAY']} does not answer. Check DISPLAY. {WITHOUT_A_WINDOW}")
 
 
 def _display_answers() -> bool:
