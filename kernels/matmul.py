@@ -71,7 +71,7 @@ def _tiled(tokens: Tensor, values: Tensor, scales: Tensor, zeros: Tensor | None,
         tile = _widen_fp8(tile) if tile.is_floating_point() else tile.float()
         if missing := -columns % group_size:
             tile = torch.nn.functional.pad(tile, (0, missing))
-        groups = tile.unflatten(1, (-1, group_size))
+        groups: Tensor = tile.unflatten(1, (-1, group_size))
         if zeros is not None:
             groups.sub_(zeros[rows, :, None])
         return groups.mul_(scales[rows, :, None]).flatten(1)[:, :columns]

@@ -12,7 +12,7 @@ WORDS = 512  # for each program
 
 def pack_words(codes: Tensor, bits: int, dim: int, order: Sequence[int] | None = None) -> Tensor:
     runs = codes.unflatten(dim, (-1, 32 // bits)).movedim(dim + 1, -1)  # [rows, columns, codes of a word], a view
-    words = runs.new_empty(runs.shape[:2], dtype=torch.int32)
+    words: Tensor = runs.new_empty(runs.shape[:2], dtype=torch.int32)
     _pack[(triton.cdiv(words.numel(), WORDS),)](
         runs,
         runs.stride(),

@@ -25,7 +25,8 @@ class Twin(Generic[P]):
     """Stands for `plain`. Its twin has the same name, in the module whose name adds `_triton`."""
 
     def __init__(self, plain: Callable[Concatenate[Tensor, P], Tensor], examples: Examples, tolerance: float) -> None:
-        self.plain, self.name, self.__doc__ = plain, plain.__name__, plain.__doc__
+        self.plain: Callable[..., Tensor] = plain
+        self.name, self.__doc__ = plain.__name__, plain.__doc__
         self.examples, self.tolerance = examples, tolerance
         self.checks: dict[torch.device, SelfCheck] = {}
 
@@ -39,7 +40,7 @@ class Twin(Generic[P]):
                 self.checks[first.device] = self._failed(first.device, error)
         return self.plain(first, *args, **kwargs)
 
-    def triton(self, first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+    def triton(self, first: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         """The twin itself, unchecked."""
         twin: Callable[..., Tensor] = getattr(import_module(f"{self.plain.__module__}_triton"), self.name)
         with torch.cuda.device_of(first):  # Triton launches on the current GPU, wherever the tensors are
@@ -53,7 +54,7 @@ class Twin(Generic[P]):
 
     def _compare(self, device: torch.device) -> SelfCheck:
         for example in self.examples():
-            arguments: list[Any] = [each.to(device) if isinstance(each, Tensor) else each for each in example]
+            arguments = [each.to(device) if isinstance(each, Tensor) else each for each in example]
             expected = self.plain(*arguments)
             try:
                 error = relative_error(self.triton(*arguments), expected)
