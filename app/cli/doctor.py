@@ -51,10 +51,12 @@ def _devices() -> Iterator[str]:
     def room(device: torch.device) -> str:
         return f"{describe_bytes(free_memory(device))} free, computes in {dtype_name(fast_dtype(device))}"
 
-    yield f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, {room(torch.device('cpu'))}"
+    instructions = torch.backends.cpu.get_cpu_capability()
+    yield f"cpu: {instructions}, {torch.get_num_threads()} threads, {room(torch.device('cpu'))}"
     for device in (torch.device("cuda", index) for index in range(torch.cuda.device_count())):
         major, minor = torch.cuda.get_device_capability(device)
-        yield f"{device}: {torch.cuda.get_device_name(device)}, SM {major}{minor}, CUDA {torch.version.cuda}, {room(device)}"
+        name = torch.cuda.get_device_name(device)
+        yield f"{device}: {name}, SM {major}{minor}, CUDA {torch.version.cuda}, {room(device)}"
         for check in self_checks(device):
             yield f"  Triton kernel {check.kernel}: {check.problem or 'agrees with torch'}"
     if not torch.cuda.device_count():
