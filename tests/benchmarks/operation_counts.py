@@ -1,0 +1,129 @@
+"""Count the operations of one DeepSeek-V2 block at its true sizes, and estimate a run on GPUs from the counts.
+
+Our own functions run on torch's meta device, which does no arithmetic: `python tests/benchmarks/operation_counts.py`.
+"""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+
+from real_models import real_model
+
+from bitlathe.core.formats.scheme import Grid
+from bitlathe.core.methods.awq import search_scales
+from bitlathe.core.methods.block import SEARCH_ROWS
+from bitlathe.core.methods.losses import relative_errors
+from bitlathe.core.methods.metric import damped
+from bitlathe.core.methods.solver import METHODS
+from bitlathe.core.methods.statistics import Statistics
+from bitlathe.core.models.description import EXPERT
+
+TOKENS, EXPERTS_AT_ONCE, GRID, METHOD = 128 * 512, 20, Grid(4, 64, False), METHODS["awq+gptq"]
+# Assumed: half of an H100's published rates, a tenth of that in float32 for Cholesky, and ordinary links.
+RATES = {"bfloat16": 490e12, "float32": 33e12, "cholesky": 3.3e12, "bytes": 1.7e12, "launches": 1e5}
+DISK, LINK, HOST = 2e9, 100e9, 1e9  # bytes a second: NVMe, NCCL between GPUs, results gathered through Gloo
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
+        kwargs, aten = kwargs or {}, torch.ops.aten
+        if operation is aten.nonzero.default:
+            return torch.zeros(0, 1, dtype=torch.int64, device="cpu")  # no factorisation fails
+        if operation is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+            return torch.ones(args[0].shape, device="cpu")
+        result = operation(*args, **kwargs)
+        if not operation.is_view:
+            self.touch(args, result)
+        if count := flop_registry.get(operation.overloadpacket):
+            self.counts[str(result.dtype).removeprefix("torch.")] += count(*args, **kwargs, out_val=result)
+        if operation is aten.linalg_cholesky_ex.default:
+            self.counts["cholesky"] += args[0].numel() * args[0].shape[-1] / 3
+        return result
+
+    def touch(self, *values):
+        self.counts["launches"] += 1
+        self.counts["bytes"] += sum(each.nbytes for each in tree_leaves(values) if isinstance(each, torch.Tensor))
+
+
+def solve(batch, rows, columns, *, scaled=True):
+    """Each Triton kernel is one launch that reads its arguments once."""
+    counting = Counting()
+
+    def kernel(like):
+        return lambda *arguments: counting.touch(arguments) or arguments[like]
+
+    with (
+        patch("bitlathe.core.methods.gptq.sweep", kernel(1)),
+        patch("bitlathe.core.methods.grids.score_grids", kernel(1)),
+        patch("bitlathe.core.methods.awq.score_grids", kernel(1)),
+        patch("bitlathe.core.methods.losses.fast_dtype", lambda _: torch.bfloat16),
+        torch.device("meta"),
+        counting,
+    ):
+        weight = torch.empty(batch, rows, columns)
+        metric = damped(Statistics(torch.empty(batch, columns, columns), (TOKENS,) * batch, torch.empty(batch)))
+        if scaled:
+            search_scales(weight[:, :SEARCH_ROWS], METHOD.importance(metric), GRID)
+        for each, moments in zip(METHOD.solve(weight, metric, GRID)[0].dequantize(), metric, strict=True):
+            relative_errors(each, each, each, moments)
+    return counting.counts
+
+
+def seconds(counts):
+    return sum(count / RATES[kind] for kind, count in counts.items())
+
+
+def main():
+    model = real_model("DeepSeek-V2")
+    block, hidden = model.blocks[-1], model.config["hidden_size"]
+    linears, experts = {each.name: each for each in block.linears}, block.experts
+    passing, dense, routed, reduced = Counter(), [], Counter(), 0
+    for feed in block.feeds:
+        columns = linears[feed.readers[0]].columns
+        rows = sum(linears[name].rows for name in feed.readers if EXPERT not in name)
+        expert_rows = sum(linears[name].rows for name in feed.readers if EXPERT in name)
+        if rows:
+            passing["bfloat16"] += 2 * TOKENS * columns * (rows + columns)  # the linears, and H
+            dense.append(solve(1, rows, columns))
+            reduced += 4 * columns**2
+        if expert_rows:
+            # Gate and up run again for the down projection's H.
+            runs = 1 if EXPERT in feed.source else 2
+            passing["bfloat16"] += 2 * TOKENS * experts.per_token * columns * (runs * expert_rows + columns)
+            counts = solve(EXPERTS_AT_ONCE, expert_rows, columns, scaled=EXPERT in feed.source)
+            routed += {kind: count * experts.count / EXPERTS_AT_ONCE for kind, count in counts.items()}
+    for name, counts in {
+        "pass and statistics": passing,
+        "dense solves": sum(dense, Counter()),
+        "experts": routed,
+    }.items():
+        print(f"{name}: {seconds(counts):.2f} s;", ", ".join(f"{kind} {count:.3g}" for kind, count in counts.items()))
+
+    parameters, states = sum(each.parameters for each in block.linears), 2 * TOKENS * hidden
+    disk = 2 * parameters + 0.54 * parameters + 2 * states
+    print(
+        f"a block has {parameters:.3g} parameters; H reduced {reduced:.3g} B; states {states:.3g} B; disk {disk:.3g} B"
+    )
+    for gpus in (1, 8):
+        work = (seconds(passing) + seconds(routed)) / gpus + max(sum(map(seconds, dense[r::gpus])) for r in range(gpus))
+        traffic = (gpus - 1) / gpus * (2 * reduced / LINK + parameters / HOST)
+        total = max(work + traffic, disk / DISK) * len(model.blocks)
+        print(
+            f"{gpus} GPU: work {work:.1f} s, traffic {traffic:.1f} s, disk {disk / DISK:.1f} s; in all {total / 60:.0f} min"
+        )
+
+
+if __name__ == "__main__":
+    main()
