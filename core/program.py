@@ -1,8 +1,14 @@
-"""Starting this program again as a child process."""
+"""This program as one process among several."""
 
+import os
 import sys
 
 RANK_COMMAND = "_rank"
+
+
+def assists() -> bool:
+    """Whether a launcher such as torchrun started this as a later rank, which leaves all writing to the first."""
+    return os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK") != "0"
 
 
 def own_command(*arguments: str) -> list[str]:

@@ -1,6 +1,5 @@
 """A run as the terminal shows it."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
@@ -13,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from bitlathe.core.events import BlockDone, Event, Finding, Finished, LayerDone, Phase, Scores, Started
+from bitlathe.core.program import assists
 from bitlathe.core.project.log import logged
 
 SHOWN_PER_CODE = 8
@@ -21,12 +21,10 @@ STYLES = {"info": "cyan", "warning": "yellow", "error": "bold red"}
 
 def follow(events: Iterable[Event], log: Path | None = None) -> None:
     """Show progress on standard error and the result on standard output, and copy the events to `log`."""
-    if os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK") != "0":
-        log = None  # under torchrun, the first rank writes it
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with ExitStack() as stack:
-        if log is not None:
+        if log is not None and not assists():
             events = stack.enter_context(closing(logged(events, log)))
         bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
         if console.is_terminal:

@@ -7,6 +7,7 @@ import typer
 
 from bitlathe.app.cli.options import EventsFile, with_settings
 from bitlathe.app.cli.progress import follow
+from bitlathe.core.program import assists
 from bitlathe.core.project.file import load_project
 from bitlathe.core.project.recording import recorded
 
@@ -22,4 +23,4 @@ def run(
     from bitlathe.core import pipeline
 
     job = job.model_copy(update={"overwrite": job.overwrite or settings["overwrite"]})
-    follow(recorded(pipeline.run(job), project), events)
+    follow(pipeline.run(job) if assists() else recorded(pipeline.run(job), project), events)

@@ -120,9 +120,7 @@ def main():
         work = (seconds(passing) + seconds(routed)) / gpus + max(sum(map(seconds, dense[r::gpus])) for r in range(gpus))
         traffic = (gpus - 1) / gpus * (2 * reduced / LINK + parameters / HOST)
         total = max(work + traffic, disk / DISK) * len(model.blocks)
-        print(
-            f"{gpus} GPU: work {work:.1f} s, traffic {traffic:.1f} s, disk {disk / DISK:.1f} s; in all {total / 60:.0f} min"
-        )
+        print(f"{gpus} GPU: work {work:.1f} s, traffic {traffic:.1f} s, disk {disk / DISK:.1f} s; {total / 60:.0f} min")
 
 
 if __name__ == "__main__":
