@@ -51,7 +51,7 @@ class Prepared:
         device = self.network.device
         on_gpu = device.type == "cuda"
         # From the GPU's size, not what is free just now, so that the same job gives the same bytes.
-        expert_bytes = torch.cuda.get_device_properties(device).total_memory // 4 if on_gpu else 512 * MIB
+        expert_bytes = torch.cuda.get_device_properties(device).total_memory // 4 if on_gpu else 192 * MIB
         threads = self.job.threads or torch.get_num_threads()
         return Progress(
             inputs=self._inputs(),
