@@ -38,7 +38,7 @@ def examine(model: str, target: Target, as_is: bool) -> Planned | Audit:
     architecture = describe(document)
     headers = local_headers(model, architecture)
     plan = make_plan(architecture, target, headers)
-    calibrated = plan.scheme.grid is not None or plan.scheme.static_activations
+    calibrated = plan.scheme.grid is not None or plan.scheme.static_activations or target.fitted
     budget = run_budget(plan, Sampling.checked() if calibrated else None)
     return Planned(plan, budget, plan_grid(architecture, target, headers))
 

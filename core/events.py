@@ -49,7 +49,7 @@ class Phase(Record):
     """What the run is busy with, and how far it is where that is known."""
 
     type: Literal["phase"] = "phase"
-    name: Literal["download", "prepare", "quantize", "export", "evaluate"]
+    name: Literal["download", "prepare", "measure", "quantize", "export", "evaluate"]
     detail: str = ""
     done: int = 0
     total: int = 0

@@ -24,6 +24,8 @@ from bitlathe.core.team import Team, WorkerLost
 @contextmanager
 def assembled(job: Job) -> Iterator[tuple[Team, Job]]:
     """This process's place in the team, and the job as it is to do it: on one device."""
+    if job.fitted and max(int(os.environ.get("WORLD_SIZE", 1)), job.workers, len(job.device.split(","))) > 1:
+        raise Refused("A run with exl2 or --size is not shared among workers. Use one worker, on one device.")
     if (size := int(os.environ.get("WORLD_SIZE", 1))) > 1:
         if job.workers > 1:
             raise Refused("This run's workers were started by a launcher such as torchrun. Leave out --workers.")

@@ -21,13 +21,16 @@ from bitlathe.core.formats.layout import serve_command
 from bitlathe.core.formats.reader import Export
 from bitlathe.core.formats.writer import finish_export
 from bitlathe.core.launch import assembled
+from bitlathe.core.measuring import Earlier, earlier_measurements, measurements_for
+from bitlathe.core.methods.head import quantize_head
 from bitlathe.core.methods.step import BlockResult, Step
+from bitlathe.core.planning.allocation import allocate
 from bitlathe.core.preparation import Prepared, prepare
 from bitlathe.core.project.log import logged
 from bitlathe.core.project.output import LOG_NAME, check_output, claimed_work_folder, publish
 from bitlathe.core.project.settings import Job
 from bitlathe.core.project.workfolder import Progress, WorkFolder, damaged, only_tidying_left
-from bitlathe.core.streaming import engine_for, first_states, quantize_blocks, read_block
+from bitlathe.core.streaming import engine_for, final_states, first_states, quantize_blocks, read_block
 from bitlathe.core.team import Team
 
 
@@ -57,6 +60,7 @@ def _lead(job: Job, mine: Job, team: Team) -> Iterator[Event]:
     check_output(job.output, None, overwrite)
     prepared = yield from prepare(mine)
     check_output(job.output, prepared.checkpoint.folder, overwrite)
+    earlier = earlier_measurements(prepared) if job.fitted else None
     with explained(), claimed_work_folder(job.output) as folder:
         work = WorkFolder(folder, prepared.fresh_progress(team.size))
         if work.published and (job.output / LOG_NAME).exists():
@@ -65,7 +69,7 @@ def _lead(job: Job, mine: Job, team: Team) -> Iterator[Event]:
         check_output(job.output, None, job.overwrite)
         same_team = len(work.progress.lengths) == team.size
         with tuned(mine.threads or (work.progress.batching.threads if same_team else torch.get_num_threads())):
-            for event in logged(_work(job, prepared, team, work), folder / LOG_NAME):
+            for event in logged(_work(job, prepared, team, work, earlier), folder / LOG_NAME):
                 if not isinstance(event, Finished):
                     yield event
         shutil.copyfile(folder / LOG_NAME, work.staged / LOG_NAME)
@@ -74,16 +78,20 @@ def _lead(job: Job, mine: Job, team: Team) -> Iterator[Event]:
     yield event  # Finished, now that it is true
 
 
-def _work(job: Job, prepared: Prepared, team: Team, work: WorkFolder) -> Iterator[Event]:
-    plan, began = prepared.plan, time.monotonic() - work.progress.seconds
+def _work(job: Job, prepared: Prepared, team: Team, work: WorkFolder, earlier: Earlier) -> Iterator[Event]:
+    began = time.monotonic() - work.progress.seconds
     if not all(block_shard(work.staged, index).is_file() for index in range(work.progress.blocks_done)):
         raise damaged(work.path, "a finished block's weights are missing")
     with explained():
         yield _started(job, prepared, work.progress, team)
         yield from prepared.findings
         yield from _changed_machine(prepared, work.progress, team)
-        yield from work.finished_events()
         try:
+            if job.fitted:
+                measurements = yield from measurements_for(prepared, work, earlier)
+                prepared.plan, allocated = allocate(prepared.plan, measurements)
+                yield allocated
+            yield from work.finished_events()
             yield from quantize_blocks(prepared, team, work)
         except BadWeights as error:
             block, advice = work.progress.blocks_done, "The run stops; nothing of this block is written."
@@ -97,8 +105,13 @@ def _work(job: Job, prepared: Prepared, team: Team, work: WorkFolder) -> Iterato
             )
             raise
 
+        plan, head = prepared.plan, None
+        if plan.head_bits < 16:
+            yield Phase(name="export", detail="quantizing the head")
+            states, tokens = final_states(prepared, work), work.progress.batching.tokens
+            head = quantize_head(prepared.checkpoint, prepared.network, states, plan.head_bits, tokens)
         yield Phase(name="export")
-        finish_export(work.staged, plan, prepared.checkpoint)
+        finish_export(work.staged, plan, prepared.checkpoint, head)
         export, scores = Export(work.staged), None
         if job.eval:
             scores = yield from score(prepared.checkpoint, export, prepared.scoring, work.path, prepared.network.device)

@@ -44,8 +44,8 @@ class Prepared:
 
     @property
     def plain_dtype(self) -> torch.dtype:
-        """Of what stays unquantized. Servers run a float32 model in 16 bit anyway."""
-        return torch.float16 if self.plan.source.dtype == "float16" else torch.bfloat16
+        """Of what stays unquantized. Servers run a float32 model in 16 bit anyway, and ExLlamaV2 any in float16."""
+        return torch.float16 if self.plan.source.dtype == "float16" or self.plan.mixes else torch.bfloat16
 
     def fresh_progress(self, workers: int = 1) -> Progress:
         device = self.network.device
@@ -68,16 +68,22 @@ class Prepared:
         inputs: Inputs = {"format": job.format, "method": job.chosen_method, "activations": job.activations}
         inputs |= {"engine": self.plan.engine, "group size": grid and grid.group_size, "bits": grid and grid.bits}
         inputs["the padded widths (from TP and group size)"] = json.dumps(self.plan.config_changes, sort_keys=True)
-        inputs["the layers kept in 16 bit"] = _digest(sorted(self.plan.kept))
+        inputs["the layers kept in 16 bit"] = digest(sorted(self.plan.kept))
+        if job.fitted:
+            inputs |= {"bits": job.bits, "size": job.size_bytes, "head bits": self.plan.head_bits}
         if self.samples:
             inputs |= job.model_dump(include={"samples", "seq_len", "seed"})
-            inputs["the calibration tokens"] = _digest(self.samples)
-        return inputs | {f"the model's {name}": digest for name, digest in self.checkpoint.fingerprint().items()}
+            inputs["the calibration tokens"] = digest(self.samples)
+        return inputs | {f"the model's {name}": each for name, each in self.checkpoint.fingerprint().items()}
 
 
 def prepare(job: Job) -> Generator[Event, None, Prepared]:
     if job.format.startswith("fp8") and job.chosen_method != "rtn":
         raise Refused(f"The method {job.method} is for integer formats; FP8 is rounded directly. Leave the method out.")
+    if job.format == "exl2" and job.chosen_method in ("rtn", "awq"):
+        raise Refused(f"The exl2 format is solved by GPTQ, not by {job.method}. Use gptq, awq+gptq or best.")
+    if job.measurements and not job.fitted:
+        raise Refused("Measurements serve only exl2 and --size. Add one of those, or leave out --measurements.")
     device = choose_device(job.device)
     document = read_config(job.model)
     refuse_quantized(document)
@@ -167,8 +173,8 @@ def _short_of_room(job: Job, plan: Plan, device: torch.device) -> Iterator[Findi
             yield Finding(code=f"low-{what}", severity="warning", message=message, advice=f"Free some {what}.")
 
 
-def _digest(values: Sequence[object]) -> str:
-    digest = hashlib.sha256()
+def digest(values: Sequence[object]) -> str:
+    total = hashlib.sha256()
     for value in values:
-        digest.update(json.dumps(value).encode())
-    return digest.hexdigest()
+        total.update(json.dumps(value).encode())
+    return total.hexdigest()

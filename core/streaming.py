@@ -79,6 +79,13 @@ def quantize_blocks(prepared: Prepared, team: Team, work: WorkFolder | None) -> 
     team.ended = True
 
 
+def final_states(prepared: Prepared, work: WorkFolder) -> States:
+    """Of a lone worker's calibrated run, once all blocks are done."""
+    states = _starting_states(prepared, Team(), work.progress, work.path)
+    assert states
+    return states
+
+
 def engine_for(prepared: Prepared, batching: Batching, team: Team) -> Engine:
     method = METHODS[prepared.job.chosen_method]
     return Engine(prepared.plan, method, prepared.network, batching, prepared.plain_dtype, team)

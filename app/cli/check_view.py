@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 PIPE_WIDTH = 160  # so that a name is not broken in a log
 STYLES = {"error": "red", "warning": "yellow", "info": ""}
 SPEED_WORDS = {"fast": "fast", "slow": "SLOWER", "fails": "FAILS"}
+EXL2_KEYS = {"bits": "bits", "head_bits": "in the head"}
 
 
 def show_plan(model: str, plan: Plan, budget: RunBudget, grid: PlanGrid) -> None:
@@ -34,7 +35,8 @@ def show_plan(model: str, plan: Plan, budget: RunBudget, grid: PlanGrid) -> None
         (f"group {size}" if size else plan.scheme.format, *(_cell_words(grid.cells[size, tp]) for tp in grid.tp_sizes))
         for size in grid.group_sizes
     ]
-    _table(console, ("", *(f"TP {tp}" for tp in grid.tp_sizes)), rows_by_group)
+    if plan.scheme.format != "exl2":
+        _table(console, ("", *(f"TP {tp}" for tp in grid.tp_sizes)), rows_by_group)
     _show_findings(console, (*plan.findings, *plan.source.findings))
     if plan.loads:
         _line(
@@ -83,6 +85,9 @@ def _table(console: Console, titles: Sequence[str], rows: Iterable[Sequence[str]
 def _show_layers(console: Console, model: str, result: "Plan | Audit") -> None:
     architecture, target, grid = result.architecture, result.target, result.scheme.grid
     scheme = f"{result.scheme.format}, {grid.bits} bit, group {grid.group_size}" if grid else result.scheme.format
+    if result.scheme.format == "exl2":
+        declared = result.quantization_config
+        scheme = "exl2" + "".join(f", {declared[key]} {words}" for key, words in EXL2_KEYS.items() if key in declared)
     gpu = "SM 80 to 90" if target.gpu == "any" else target.gpu
     spread = ", expert parallel" * target.expert_parallel
     _line(console, f"{model}: {architecture.family.title}, {len(architecture.blocks)} blocks", "bold")

@@ -24,15 +24,22 @@ def _one_of(names: Any) -> str:
 _OPTIONS = {
     "format": _option(str, "--format", "NAME", f"One of {_one_of(FormatName)}."),
     "group_size": _option(str, "--group-size", "SIZE", "Weights that share a scale: auto, 32, 64 or 128."),
-    "bits": _option(float | None, "--bits", "B", "Bits for each weight: 4, or 8 for the gptq format."),
+    "bits": _option(float | None, "--bits", "B", "Bits for each weight: 4, or 8 for gptq; for exl2, 2.5 to 8."),
+    "head_bits": _option(int | None, "--head-bits", "B", "For exl2, the head's: 2 to 6, 8 or 16; by default 6."),
+    "size": _option(str | None, "--size", "SIZE", "Fit the weight files to this, such as 12GB, by mixing precisions."),
     "activations": _option(str, "--activations", "KIND", "For fp8: dynamic, or static for calibrated input scales."),
     "tp": _option(int, "--tp", "N", "The tensor-parallel size that the export must load at."),
     "expert_parallel": _option(bool, "--expert-parallel", None, "The server spreads whole experts over its GPUs."),
-    "engine": _option(str | None, "--engine", "NAME", f"One of {_one_of(EngineName)}; by default the newest vLLM."),
+    "engine": _option(
+        str | None, "--engine", "NAME", f"One of {_one_of(EngineName)}; else vLLM 0.35 (exl2: exllamav2)."
+    ),
     "gpu": _option(str, "--gpu", "NAME", "The serving GPU, such as A100 or H100; any means SM 80 to 90."),
     "skip": _option(list[str] | None, "--skip", "PATTERN", "Keep matching layers in 16 bit. May be repeated."),
     "fix": _option(bool, "--fix/--no-fix", None, "Apply the cheapest fix for a misaligned layer, or refuse."),
-    "method": _option(str | None, "--method", "NAME", f"One of {_one_of(MethodName)}; awq+gptq, or rtn for FP8."),
+    "method": _option(
+        str | None, "--method", "NAME", f"One of {_one_of(MethodName)}; awq+gptq (exl2: gptq; FP8: rtn)."
+    ),
+    "measurements": _option(Path | None, "--measurements", "FILE", "Reuse an earlier export's, for exl2 or --size."),
     "calibration": _option(
         list[str] | None,
         "--calibration",

@@ -37,6 +37,9 @@ def follow(events: Iterable[Event], log: Path | None = None) -> None:
                 case Started():
                     console.print(_heading(event))
                 case Phase():
+                    if event.name == "measure" and not seen[event.name]:
+                        seen[event.name] += 1
+                        console.print("Measuring what each layer would lose at each width.")
                     description = f"{event.name} {event.detail}"
                     bar.update(task, description=description, completed=event.done, total=event.total or 1)
                 case Finding():

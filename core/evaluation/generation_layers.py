@@ -10,13 +10,15 @@ from torch.nn.functional import linear
 
 from bitlathe.core.formats.reader import Export
 from bitlathe.core.formats.scheme import FP8_BLOCK
-from bitlathe.core.formats.weights import IntWeight, QuantizedWeight
+from bitlathe.core.formats.weights import Fp8Weight, IntWeight, MixedWeight
 from bitlathe.core.models.checkpoint import Checkpoint
 from bitlathe.core.models.experts import RoutedExperts
 from bitlathe.core.models.network import Network
 from bitlathe.kernels.matmul import Coded, Product, prepare
 
-Packed = Mapping[str, Callable[[], QuantizedWeight]]  # by module name; read one unit at a time
+Packed = Mapping[
+    str, Callable[[], IntWeight | Fp8Weight | list[MixedWeight]]
+]  # by module name; read one unit at a time
 
 
 class _Fused:
@@ -52,7 +54,8 @@ def load_block(network: Network, weights: Checkpoint | Export, index: int) -> nn
     if isinstance(weights, Checkpoint):
         return serving_block(network, index, weights.block(index), {})
     path, modules = weights.architecture.block_path(index), weights.inventory.blocks[index]
-    packed = {each.name: partial(weights.weight, f"{path}.{each.name}") for each in modules if each.packed}
+    read = weights.mixed_weights if weights.scheme.format == "exl2" else weights.weight
+    packed = {each.name: partial(read, f"{path}.{each.name}") for each in modules if each.packed}
     return serving_block(network, index, weights.stored_block(index).plain, packed)
 
 
@@ -84,7 +87,7 @@ def _parts(network: Network, index: int, plain: dict[str, Tensor], packed: Packe
             units[each.unit, name.rpartition(".")[0], each.split, name in packed][name] = each.rows
     for rows in units.values():
         if next(iter(rows)) in packed:
-            product = prepare(_stack([_coded(packed[name]()) for name in rows]), network.device, network.dtype)
+            product = _product([packed[name]() for name in rows], network)
         else:
             weights = [plain.pop(f"{name}.weight").to(network.device, network.dtype) for name in rows]
             product = partial(linear, weight=torch.cat(weights))
@@ -94,7 +97,26 @@ def _parts(network: Network, index: int, plain: dict[str, Tensor], packed: Packe
             yield name, _Part(fused, part, None if bias is None else bias.to(network.device, network.dtype))
 
 
-def _coded(weight: QuantizedWeight) -> Coded:
+def _product(weights: list[IntWeight | Fp8Weight | list[MixedWeight]], network: Network) -> Product:
+    if coded := [_coded(weight) for weight in weights if not isinstance(weight, list)]:
+        return prepare(_stack(coded), network.device, network.dtype)
+    # EXL2's parts each have a column order of their own, so they cannot be one product.
+    parts = [_banded(part, network) for weight in weights if isinstance(weight, list) for part in weight]
+    return lambda tokens: torch.cat([part(tokens) for part in parts], 1)
+
+
+def _banded(weight: MixedWeight, network: Network) -> Product:
+    """The sum of a product for each width."""
+    size, bands = len(weight.order) // len(weight.widths), []
+    for bits, band in weight.bands():
+        scales = weight.scales[:, band.start // size : band.stop // size].contiguous()
+        zeros = torch.full_like(scales, 1 << bits - 1, dtype=torch.uint8)
+        coded = Coded(weight.codes[:, band].contiguous(), scales, zeros, bits, size)
+        bands.append((prepare(coded, network.device, network.dtype), weight.order[band].to(network.device)))
+    return lambda tokens: torch.stack([each(tokens.index_select(1, inputs)) for each, inputs in bands]).sum(0)
+
+
+def _coded(weight: IntWeight | Fp8Weight) -> Coded:
     if isinstance(weight, IntWeight):
         group_size = weight.codes.shape[1] // weight.scales.shape[1]
         return Coded(weight.codes, weight.scales, weight.zeros, weight.bits, group_size)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
 from bitlathe.core.evaluation.generation_layers import load_block
+from bitlathe.core.formats.inventory import with_side_config
 from bitlathe.core.formats.layout import is_quantized
 from bitlathe.core.formats.reader import Export
 from bitlathe.core.models.checkpoint import Checkpoint
@@ -16,7 +17,11 @@ from bitlathe.core.models.source import read_config
 
 
 def open_weights(folder: Path) -> Checkpoint | Export:
-    return Export(folder) if is_quantized(read_config(str(folder)), as_is=True) else Checkpoint(folder)
+    return (
+        Export(folder)
+        if is_quantized(with_side_config(read_config(str(folder)), folder), as_is=True)
+        else Checkpoint(folder)
+    )
 
 
 class Decoder(Network):

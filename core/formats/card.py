@@ -18,7 +18,9 @@ def write_model_card(folder: Path, plan: Plan, job: Job, scores: Scores | None, 
         f"# {_code(_public_name(job.model))}, quantized as {plan.scheme.format}",
         f"Made by bitlathe {__version__}. The source model's licence applies.",
         "## Serving",
-        f"Planned for {plan.engine} at tensor-parallel size {job.tp}. `bitlathe check` lists the other sizes.",
+        "For ExLlamaV2 and the servers built on it; vLLM cannot load it."
+        if plan.mixes
+        else f"Planned for {plan.engine} at tensor-parallel size {job.tp}. `bitlathe check` lists the other sizes.",
         _indented(serve_command),
         "## Settings",
         _table(("Setting", "Value"), _settings(plan, job)),
@@ -68,7 +70,9 @@ def _front_matter(plan: Plan, job: Job) -> str:
 
 def _settings(plan: Plan, job: Job) -> dict[str, str]:
     rows: dict[str, str] = {"Format": plan.scheme.format, "Method": job.chosen_method}
-    if grid := plan.scheme.grid:
+    if plan.mixes:
+        rows["Weights"] = f"{plan.quantization_config['bits']:g} bits on average, and {plan.head_bits} in the head"
+    elif grid := plan.scheme.grid:
         zeros = "symmetric" if grid.symmetric else "with zero points"
         rows["Weights"] = f"{grid.bits} bit in groups of {grid.group_size}, {zeros}"
     else:
@@ -80,6 +84,8 @@ def _settings(plan: Plan, job: Job) -> dict[str, str]:
     rows["Parameters quantized"] = f"{plan.quantized_share:.1%}"
     for key, width in plan.config_changes.items():
         rows[f"Zero-padded `{key}`"] = f"{plan.source.config[key]} to {width}"
+    if plan.eight_bit:
+        rows["In 8 bit"] = ", ".join(sorted({f"`{unit}`" for _, unit in plan.eight_bit})) + " (see config.json)"
     if plan.kept:
         rows["Left in 16 bit"] = ", ".join(sorted({f"`{unit}`" for _, unit in plan.kept})) + " (see config.json)"
     return rows

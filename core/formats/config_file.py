@@ -4,7 +4,17 @@ from typing import Any
 
 
 def export_config(document: dict[str, Any], quantization_config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    return legacy_keys(document, dtype) | {"quantization_config": quantization_config}
+    config = legacy_keys(document, dtype) | {"quantization_config": quantization_config}
+    return _one_rope_type(config) if quantization_config.get("quant_method") == "exl2" else config
+
+
+def _one_rope_type(section: dict[str, Any]) -> dict[str, Any]:
+    """ExLlamaV2 asserts that `rope_scaling` does not name its type under both keys."""
+    if isinstance(rope := section.get("rope_scaling"), dict) and rope.get("type"):
+        section = section | {"rope_scaling": {key: value for key, value in rope.items() if key != "rope_type"}}
+    if isinstance(section.get("text_config"), dict):
+        section = section | {"text_config": _one_rope_type(section["text_config"])}
+    return section
 
 
 def legacy_keys(section: dict[str, Any], dtype: str | None = None) -> dict[str, Any]:

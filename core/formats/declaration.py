@@ -29,6 +29,7 @@ class Declaration:
     # Whether the config leaves a unit in 16 bit, given the unit's path and the paths of its parts.
     skips: Callable[[str, Sequence[str]], bool]
     detects: bool = False  # vLLM 0.35 also leaves alone whatever is stored as floats
+    own_bits: Callable[[str], int | None] = lambda _unit: None  # for a unit's path, where they are not the scheme's
 
 
 class Layout(Protocol):

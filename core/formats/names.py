@@ -73,5 +73,17 @@ def unquantized_modules(
     return list(dict.fromkeys([*paths, architecture.head]))
 
 
+def unit_paths(architecture: Architecture, units: Collection[tuple[int, str]]) -> list[str]:
+    """Of these dense units and of their parts."""
+    paths = (
+        f"{architecture.block_path(index)}.{name}"
+        for index, block in enumerate(architecture.blocks)
+        for linear in block.linears
+        if (index, linear.unit) in units
+        for name in (linear.name, linear.unit)
+    )
+    return list(dict.fromkeys(paths))
+
+
 def _has_dense_mlp(architecture: Architecture) -> bool:
     return any(block.experts is None for block in architecture.blocks)

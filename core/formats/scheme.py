@@ -1,6 +1,6 @@
 """What a format fixes about the stored numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bitlathe.core.project.settings import FormatName
 
@@ -46,3 +46,6 @@ class Scheme:
         """The grid, for code that handles integer formats alone."""
         assert self.grid is not None
         return self.grid
+
+    def at_bits(self, bits: int) -> "Scheme":
+        return replace(self, grid=replace(self.int_grid, bits=bits))

@@ -1,7 +1,9 @@
 """A quantized linear in memory, between the solver and a format's packing."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -60,4 +62,40 @@ def spread_blocks(scales: Tensor, rows: int, columns: int) -> Tensor:
     return scales.repeat_interleave(FP8_BLOCK, 1)[:, :columns].repeat_interleave(FP8_BLOCK, 0)[:rows]
 
 
-QuantizedWeight = IntWeight | Fp8Weight
+@dataclass(frozen=True)
+class MixedWeight:
+    """EXL2's: columns in another order, and in groups of one length whose widths fall."""
+
+    codes: Tensor  # uint8 [rows, columns], in the stored order
+    scale_codes: Tensor  # uint8 [rows, groups], 0 to 15
+    units: Tensor  # float32 [groups], exact in float16
+    widths: tuple[int, ...]  # for each group
+    order: Tensor  # int64 [columns]: which input each stored column is
+
+    @property
+    def scales(self) -> Tensor:
+        return coded_scales(self.scale_codes, self.units)
+
+    def bands(self) -> Iterator[tuple[int, slice]]:
+        """Each width, with the stored columns that have it."""
+        size, end = len(self.order) // len(self.widths), 0
+        for bits, groups in groupby(self.widths):
+            start, end = end, end + size * len([*groups])
+            yield bits, slice(start, end)
+
+    def dequantize(self) -> Tensor:
+        """float32 [rows, columns], in the original order."""
+        zeros = self.codes.new_tensor([[1 << bits - 1 for bits in self.widths]])
+        return IntWeight(self.codes, self.scales, zeros, 0).dequantize().index_select(1, self.order.argsort())
+
+    def split(self, rows: list[int]) -> list["MixedWeight"]:
+        parts = zip(self.codes.split(rows), self.scale_codes.split(rows), strict=True)
+        return [MixedWeight(codes, scales, self.units, self.widths, self.order) for codes, scales in parts]
+
+
+def coded_scales(codes: Tensor, units: Tensor) -> Tensor:
+    """EXL2's scales, rounded to float16 as its kernels do."""
+    return ((codes.float() + 1).square() * units).half().float()
+
+
+QuantizedWeight = IntWeight | Fp8Weight | MixedWeight

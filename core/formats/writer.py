@@ -1,6 +1,8 @@
 """Writing an export: one shard as each block is solved, and then everything else."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -8,11 +10,13 @@ from torch import Tensor
 
 from bitlathe.core.formats import files
 from bitlathe.core.formats.config_file import export_config
-from bitlathe.core.formats.layout import quantization_config
+from bitlathe.core.formats.exl2.layout import pieces
+from bitlathe.core.formats.layout import planned_config
 from bitlathe.core.formats.names import carried_modules, stored_name
 from bitlathe.core.formats.packing import pack
-from bitlathe.core.formats.weights import IntWeight, QuantizedWeight
+from bitlathe.core.formats.weights import IntWeight, MixedWeight, QuantizedWeight
 from bitlathe.core.models.checkpoint import Checkpoint
+from bitlathe.core.models.description import Block
 from bitlathe.core.models.tokenizer import write_converted_tokenizer
 from bitlathe.core.planning.plan import Plan
 
@@ -30,7 +34,7 @@ def write_block(
     Integer codes go to `device` to be packed one linear at a time, so that it never holds a whole block of them.
     """
     tensors = dict(plain)
-    for module, weight in quantized.items():
+    for module, weight in _as_stored(plan.architecture.blocks[index], quantized):
         if isinstance(weight, IntWeight):
             weight = replace(weight, codes=weight.codes.to(device))
         tensors |= {f"{module}.{suffix}": tensor.cpu() for suffix, tensor in pack(plan.scheme, weight).items()}
@@ -39,12 +43,25 @@ def write_block(
     return files.write_shard(files.block_shard(folder, index), named)
 
 
-def finish_export(folder: Path, plan: Plan, checkpoint: Checkpoint) -> None:
-    """Add all but the blocks' shards and the model card. Safe to repeat."""
+def _as_stored(block: Block, quantized: dict[str, QuantizedWeight]) -> Iterator[tuple[str, QuantizedWeight]]:
+    linears = {name: linear for linear in block.linears for name in linear.names}
+    for module, weight in quantized.items():
+        if isinstance(weight, MixedWeight):
+            rows = pieces(linears[module], module)
+            yield from zip(rows, weight.split([*rows.values()]), strict=True)
+        else:
+            yield module, weight
+
+
+def finish_export(folder: Path, plan: Plan, checkpoint: Checkpoint, head: MixedWeight | None = None) -> None:
+    """Add all but the blocks' shards and the model card. `head` replaces the source's. Safe to repeat."""
     architecture = plan.architecture
     blocks = [files.block_shard(folder, index) for index in range(len(architecture.blocks))]
     dtype, own = _serving_dtype(blocks[0]), architecture.outer_shapes()
     outside = checkpoint.outside(architecture)
+    if head:
+        packed = [(f"{architecture.head}.{suffix}", tensor) for suffix, tensor in pack(plan.scheme, head).items()]
+        outside = chain((each for each in outside if each[0] != f"{architecture.head}.weight"), packed)
     outer = files.write_outer_shards(
         folder, ((name, tensor.to(getattr(torch, dtype)) if name in own else tensor) for name, tensor in outside)
     )
@@ -55,7 +72,7 @@ def finish_export(folder: Path, plan: Plan, checkpoint: Checkpoint) -> None:
         for name, entry in files.shard_header(shard).items()
         if name not in own and name.endswith(".weight") and len(entry["shape"]) == 2
     )
-    declared = quantization_config(plan.scheme, plan.engine, architecture, plan.kept, carried)
+    declared = planned_config(plan, carried)
     files.copy_companions(checkpoint.folder, folder)
     write_converted_tokenizer(checkpoint.folder, folder)
     files.write_json(folder / "config.json", export_config(architecture.document, declared, dtype))

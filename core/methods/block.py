@@ -16,7 +16,8 @@ from bitlathe.core.methods.awq import Curve, search_scales
 from bitlathe.core.methods.findings import BlockFindings
 from bitlathe.core.methods.grids import round_to_nearest
 from bitlathe.core.methods.losses import relative_errors
-from bitlathe.core.methods.metric import damped, damping_for
+from bitlathe.core.methods.metric import damped, damping_for, factor
+from bitlathe.core.methods.mixed import solve_mixed
 from bitlathe.core.methods.refit import corrections
 from bitlathe.core.methods.scaled import ScaledBlock, for_expert, source_rows
 from bitlathe.core.methods.solver import Method
@@ -33,10 +34,13 @@ class BlockSolver:
     """Collects one block's scales and quantized weights. A call can be repeated after running out of memory."""
 
     def __init__(self, plan: Plan, index: int, method: Method, weights: Mapping[str, Tensor], dtype: torch.dtype):
-        self._scheme, self._grid, self._index, self._method = plan.scheme, plan.scheme.grid, index, method
+        self._scheme, self._index, self._method = plan.scheme, index, method
         self._path = plan.architecture.block_path(index)
         linears = plan.architecture.blocks[index].linears
         self._linears = {each.name: each for each in linears if plan.quantizes(index, each.unit)}
+        self._mixes = {name: plan.mixes[index, name] for name in self._linears if plan.mixes}
+        self._grids = {name: plan.grid_of(index, linear) for name, linear in self._linears.items()}
+        self._bits = {name: plan.bits_of(index, linear) for name, linear in self._linears.items()}
         self._findings = BlockFindings(self._path, index)
         self._scaled = ScaledBlock(weights, plan.architecture.family.norm_offset, dtype)
         self._device = next(iter(weights.values())).device
@@ -52,7 +56,8 @@ class BlockSolver:
         """Search and fold the scales of one feed, or of that feed in each of `experts`."""
         feeds = [for_expert(feed, e) for e in experts] or [feed]
         readers = [self._linears[name] for name in feed.readers if name in self._linears]
-        if not (readers and self._grid and self._method.scales):
+        grids = [grid for linear in readers if (grid := self._grids[linear.name])]
+        if not (grids and self._method.scales):
             return
         metric = damped(statistics)
         if experts:
@@ -62,7 +67,7 @@ class BlockSolver:
             samples = [self._sample(linear.names, SEARCH_ROWS // len(readers)) for linear in readers]
             rows = torch.cat([each / (each @ metric[0] * each).sum().sqrt().clamp(min=1e-30) for each in samples])[None]
         ties = feed.rows and source_rows(feed.rows, rows.shape[-1], rows.device)
-        search = search_scales(rows, self._method.importance(metric), self._grid, ties)
+        search = search_scales(rows, self._method.importance(metric), min(grids, key=lambda grid: grid.bits), ties)
         for each, scales, curve in zip(feeds, search.scales.cpu(), search.curves, strict=True):
             self._fold(each, scales, curve)
             self._new_folds.append((each, scales.clone(), curve))
@@ -74,8 +79,8 @@ class BlockSolver:
             return
         names = [[name.replace(EXPERT, str(e)) for name in patterns] for e in experts] or [patterns]
         batch = [{name: self._scaled.original[f"{name}.weight"].float() for name in entry} for entry in names]
-        if self._grid:
-            results, extras = self._solve_integers(batch, statistics, self._grid)
+        if self._scheme.grid:
+            results, extras = self._solve_integers(patterns, batch, statistics)
         else:
             results, extras = self._round_fp8(patterns, batch, statistics), [0.0] * len(batch)
         for entry, (targets, weights, extra) in enumerate(zip(batch, results, extras, strict=True)):
@@ -83,9 +88,9 @@ class BlockSolver:
             if extra != 0:
                 yield self._findings.hard_to_factor(names[entry][0], extra)
             for pattern, (name, target), weight in zip(patterns, targets.items(), weights, strict=True):
-                error, rtn_error = self._errors(name, target, weight, moments)
+                error, rtn_error = self._errors(name, target, weight, moments, self._grids[pattern])
                 if not error < torch.inf:
-                    weight, (error, rtn_error) = self._fall_back(name, moments)
+                    weight, (error, rtn_error) = self._fall_back(name, moments, self._grids[pattern])
                     yield self._findings.solve_not_finite(name)
                 self.quantized[name] = _moved(weight, torch.device("cpu"))
                 damping = None
@@ -101,6 +106,7 @@ class BlockSolver:
                     tokens=tokens,
                     search=self._curves.get(name) or self._curves.get(pattern, ()),
                     damping=damping,
+                    bits=self._bits[pattern],
                 )
 
     def share(self, team: Team, *, leader_only: bool = False) -> None:
@@ -137,7 +143,7 @@ class BlockSolver:
         return torch.cat([weight[::step] for weight in weights]).float()
 
     def _solve_integers(
-        self, batch: list[Targets], statistics: Statistics | None, grid: Grid
+        self, patterns: list[str], batch: list[Targets], statistics: Statistics | None
     ) -> tuple[list[list[QuantizedWeight]], Sequence[float | None]]:
         """Where the statistics show a drift, the targets in `batch` are first moved to make up for it."""
         metric = None
@@ -149,13 +155,22 @@ class BlockSolver:
             for matrix, targets in zip(metric, batch, strict=True):
                 if (scales := self._scaled.column_scales(next(iter(targets)))) is not None:
                     matrix.div_(scales).div_(scales[:, None])
-        weight = torch.stack([torch.cat([self._scaled.weight(*each) for each in targets.items()]) for targets in batch])
-        solved, extras = self._method.solve(weight, metric, grid)
-        sizes = [len(target) for target in batch[0].values()]
-        entries = zip(solved.codes, solved.scales, solved.zeros, strict=True)
-        parts = (zip(*(tensor.split(sizes) for tensor in entry), strict=True) for entry in entries)
-        # Copies, since a view would take its whole batch along to another worker.
-        return [[IntWeight(c.clone(), s.clone(), z.clone(), grid.bits) for c, s, z in each] for each in parts], extras
+        entries = [dict(zip(patterns, targets.items(), strict=True)) for targets in batch]
+
+        def stacked(some: list[str]) -> Tensor:
+            return torch.stack([torch.cat([self._scaled.weight(*entry[name]) for name in some]) for entry in entries])
+
+        by_pattern: list[Sequence[QuantizedWeight]] = []
+        if self._mixes:
+            assert metric is not None
+            factored = factor(metric)
+            extras = factored.extra_damping
+            by_pattern += (solve_mixed(stacked([name]), factored, self._mixes[name]) for name in patterns)
+        else:
+            for grid, alike in ((grid, [*names]) for grid, names in groupby(patterns, self._grids.get) if grid):
+                solved, extras = self._method.solve(stacked(alike), metric, grid)
+                by_pattern += _unstacked(solved, [self._linears[name].rows for name in alike])
+        return [list(weights) for weights in zip(*by_pattern, strict=True)], extras
 
     def _round_fp8(
         self, patterns: list[str], batch: list[Targets], statistics: Statistics | None
@@ -169,17 +184,19 @@ class BlockSolver:
         return results
 
     def _errors(
-        self, name: str, target: Tensor, weight: QuantizedWeight, moments: Tensor | None
+        self, name: str, target: Tensor, weight: QuantizedWeight, moments: Tensor | None, grid: Grid | None
     ) -> tuple[float, float]:
         result = self._scaled.unscaled(name, weight.dequantize())
-        plain = round_to_nearest(target, self._grid).dequantize() if self._grid and self._method != Method() else result
+        plain = round_to_nearest(target, grid).dequantize() if grid and self._method != Method() else result
         error, rtn_error = relative_errors(target, result, plain, moments).tolist()
         return error, error if plain is result else rtn_error
 
-    def _fall_back(self, name: str, moments: Tensor | None) -> tuple[QuantizedWeight, tuple[float, float]]:
-        if self._grid:
-            weight = round_to_nearest(self._scaled.weight(name), self._grid)
-            errors = self._errors(name, self._scaled.original[f"{name}.weight"].float(), weight, moments)
+    def _fall_back(
+        self, name: str, moments: Tensor | None, grid: Grid | None
+    ) -> tuple[QuantizedWeight, tuple[float, float]]:
+        if grid and not self._mixes:
+            weight = round_to_nearest(self._scaled.weight(name), grid)
+            errors = self._errors(name, self._scaled.original[f"{name}.weight"].float(), weight, moments, grid)
             if errors[0] < torch.inf:
                 return weight, errors
         raise BadWeights(
@@ -187,6 +204,12 @@ class BlockSolver:
             "Keep it in 16 bit with --skip, or check the source model.",
             f"{self._path}.{name}",
         )
+
+
+def _unstacked(solved: IntWeight, rows: list[int]) -> Iterator[list[IntWeight]]:
+    """For each run of rows, the batch's weights. Copies, since a view would take its batch along to another worker."""
+    for parts in zip(*(each.split(rows, 1) for each in (solved.codes, solved.scales, solved.zeros)), strict=True):
+        yield [IntWeight(c.clone(), s.clone(), z.clone(), solved.bits) for c, s, z in zip(*parts, strict=True)]
 
 
 def _moved(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:

@@ -30,7 +30,13 @@ class BlockFindings:
 
     def large_activations(self, peak: float) -> Finding:
         message = f"An activation reaches {peak:,.0f}, and float16 ends at 65,504."
-        return self._finding("float16-overflow", "warning", "", message, "Serve the export with --dtype bfloat16.")
+        return self._finding(
+            "float16-overflow",
+            "warning",
+            "",
+            message,
+            "In vLLM, serve the export with --dtype bfloat16. ExLlamaV2 has no such choice: check its answers.",
+        )
 
     def statistics_not_finite(self, name: str) -> Finding:
         message = "The statistics of this layer's input overflowed, so it is quantized from its weights alone."

@@ -20,13 +20,13 @@ RUN = 32  # columns that one sweep rounds; the others reach them through a matmu
 def gptq(weight: Tensor, metric: Tensor, factor: Factor, grid: Grid, descents: int = 0) -> IntWeight:
     """weight is float32 [batch, rows, columns]. Each descent re-rounds every column with all the others held fixed."""
     scales, zeros = clipped_by_importance(weight, factor.importance, grid)
-    columns = _pick(weight.mT.contiguous(), factor.order)
+    columns = pick(weight.mT.contiguous(), factor.order)
     grids = scales.mT.contiguous(), zeros.mT.contiguous()
 
     def runs() -> Iterator[tuple[slice, Tensor, Tensor]]:
         for start in range(0, columns.shape[1], RUN):
             groups = factor.order[:, start : start + RUN] // grid.group_size
-            yield slice(start, start + RUN), _pick(grids[0], groups), _pick(grids[1], groups)
+            yield slice(start, start + RUN), pick(grids[0], groups), pick(grids[1], groups)
 
     misses = torch.empty_like(columns)  # original minus rounded
     for run, run_scales, run_zeros in runs():
@@ -38,11 +38,11 @@ def gptq(weight: Tensor, metric: Tensor, factor: Factor, grid: Grid, descents: i
             current = columns[:, run] - misses[:, run]
             targets = current.baddbmm(coupling[:, run], misses)
             misses[:, run] += sweep(targets, current, coupling[:, run, run], run_scales, run_zeros, grid.bits)
-    on_grid = _pick(columns.sub_(misses), factor.order.argsort()).mT.contiguous()
+    on_grid = pick(columns.sub_(misses), factor.order.argsort()).mT.contiguous()
     return rounded(on_grid, scales, zeros, grid)
 
 
-def _pick(matrices: Tensor, rows: Tensor) -> Tensor:
+def pick(matrices: Tensor, rows: Tensor) -> Tensor:
     """Of each matrix [batch, n, m], that entry's `rows` [batch, k]."""
     batch, count, _ = matrices.shape
     flat = rows + count * torch.arange(batch, device=rows.device)[:, None]

@@ -86,6 +86,10 @@ class Architecture:
     def final_norm(self) -> str:
         return f"{self.body}.norm.weight"
 
+    @property
+    def head_weight(self) -> str:
+        return self.embedding if self.tied else f"{self.head}.weight"
+
     def block_path(self, index: int) -> str:
         return f"{self.body}.layers.{index}"
 
@@ -119,6 +123,9 @@ class Architecture:
         else:
             document |= changes
         return replace(self, document=document, config=Config({**self.config, **changes}))
+
+    def untied(self) -> "Architecture":
+        return replace(self, config=Config({**self.config, "tie_word_embeddings": False}))
 
 
 def describe(document: dict[str, Any]) -> Architecture:

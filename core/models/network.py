@@ -80,13 +80,18 @@ class Network:
 
     def logits(self, norm: Tensor, head: Tensor, hidden: Tensor) -> Tensor:
         """The last block's output [batch, length, hidden] -> [batch, length, vocabulary]."""
-        self._norm.weight, self._model.lm_head.weight = self._parameter(norm), self._parameter(head)
-        self._gaps[-1].output = self._norm(hidden)
+        self._model.lm_head.weight, self._gaps[-1].output = self._parameter(head), self.normed(norm, hidden)
         try:
             logits: Tensor = self._model(inputs_embeds=hidden, use_cache=False).logits
         finally:
             self._gaps[-1].output, self._length = None, 0
         return logits
+
+    def normed(self, norm: Tensor, hidden: Tensor) -> Tensor:
+        """What the head reads."""
+        self._norm.weight = self._parameter(norm)
+        output: Tensor = self._norm(hidden)
+        return output
 
     def module_path(self, name: str) -> str:
         """Where a name of the export's block is in transformers' block."""

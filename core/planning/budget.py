@@ -20,6 +20,7 @@ PLAIN = 2  # bytes of a 16-bit value
 FLOAT32 = 4
 HEADER_ENTRY = 115  # a tensor's line in a safetensors header
 LIBRARIES = 600 << 20  # torch and transformers, before any weight is read
+MEASURED_TOKENS = 8192
 EXPERT_BATCH = 1 << 30
 MOMENT_COPIES, WEIGHT_COPIES = 4, 3  # the solver's, of the widest H and of the weights in hand
 
@@ -97,6 +98,10 @@ def run_budget(plan: "Plan", sampling: Sampling | None) -> RunBudget:
     peak = max(2 * table, *(_block_memory(block, plan.scheme, sampling is not None) for block in blocks))
     copies = 3 if any(block.experts for block in blocks) else 2  # before and after a block, and the routed tokens
     states = copies * PLAIN * hidden * sampling.samples * sampling.seq_len if sampling else 0
+    if sampling and plan.target.fitted:  # measuring keeps every block's input, and is over before the export grows
+        tokens = min(MEASURED_TOKENS, sampling.samples * sampling.seq_len)
+        states = max(states, (len(architecture.blocks) + 4) * PLAIN * hidden * tokens - plan.size_bytes)
+        peak += PLAIN * max(map(_parameters, blocks))  # its gradients
     return RunBudget(LIBRARIES + peak, plan.size_bytes + states)
 
 

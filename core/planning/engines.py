@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from bitlathe.core.formats.scheme import WHOLE_ROW
+from bitlathe.core.planning.exllama import EXLLAMAV2
 from bitlathe.core.planning.rules import Engine, Format, Kernel, Layers, Need
 from bitlathe.core.project.settings import EngineName, Target
 
@@ -65,6 +66,7 @@ VLLM_0_35 = Engine(
             Layers(_symmetric(MARLIN_MOE, HALVING_MOE), STORED_GROUPS),
             KEPT,
             KEPT,
+            mixes_bits=True,
         ),
         "compressed-tensors": Format(
             Layers((MACHETE, MARLIN, TRITON), WHOLE_GROUPS), Layers((MARLIN_MOE, TRITON_MOE), EXPERT_GROUPS), KEPT, KEPT
@@ -111,6 +113,7 @@ VLLM_0_10 = Engine(
             KEPT,
             replace(KEPT, needs=OLD_MARLIN_MOE.needs),  # the skip list is read only on the way to Marlin MoE
             reads_reordered=True,
+            mixes_bits=True,
         ),
         "compressed-tensors": Format(
             Layers((MACHETE, OLD_MARLIN, EXLLAMA), WHOLE_GROUPS),
@@ -172,8 +175,8 @@ AUTOAWQ = Engine(
     skips_by_block=False,
 )
 
-ENGINES: dict[EngineName, Engine] = {each.name: each for each in (VLLM_0_35, VLLM_0_10, VLLM_0_5, AUTOAWQ)}
+ENGINES: dict[EngineName, Engine] = {each.name: each for each in (VLLM_0_35, VLLM_0_10, VLLM_0_5, AUTOAWQ, EXLLAMAV2)}
 
 
 def engine_for(target: Target) -> Engine:
-    return ENGINES[target.engine or "vllm-0.35"]
+    return ENGINES[target.engine or ("exllamav2" if target.format == "exl2" else "vllm-0.35")]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from bitlathe.core.formats.exl2.layout import GROUP
 from bitlathe.core.formats.layout import BITS
 from bitlathe.core.models.architecture import Architecture
 from bitlathe.core.models.headers import Headers
@@ -49,7 +50,7 @@ def plan_grid(architecture: Architecture, target: Target, headers: Headers | Non
     """
     possible = (tp for tp in possible_tp_sizes(architecture) if tp <= LARGEST_SHOWN)
     tp_sizes = sorted({*USUAL_TP_SIZES, target.tp, *possible})
-    group_sizes = GROUP_SIZES if target.format in BITS else (None,)
+    group_sizes = GROUP_SIZES if target.format in BITS else (GROUP if target.format == "exl2" else None,)
     search = Search(architecture, find_units(architecture, match_skips(architecture, target.skip)[0]))
     other_bytes = budget.other_bytes(architecture) + find_carried(architecture, headers).size_bytes
     cells = {

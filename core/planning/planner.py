@@ -12,6 +12,7 @@ from bitlathe.core.planning.findings import explain
 from bitlathe.core.planning.fixes import find_fixes
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.search import Search
+from bitlathe.core.planning.sizes import with_budget
 from bitlathe.core.planning.skips import match_skips
 from bitlathe.core.planning.units import find_units
 from bitlathe.core.project.settings import Target
@@ -35,7 +36,7 @@ def make_plan(architecture: Architecture, target: Target, headers: Headers | Non
     findings += _notes(architecture, target, headers)
     server = chosen.server
     kept = frozenset((block, unit.name) for unit in chosen.units if unit.kept for block in unit.blocks)
-    return Plan(
+    plan = Plan(
         target=target,
         engine=server.engine.name,
         scheme=server.scheme,
@@ -52,11 +53,13 @@ def make_plan(architecture: Architecture, target: Target, headers: Headers | Non
         verdicts=chosen.verdicts,
         fixes=fixes,
     )
+    return with_budget(plan)
 
 
 def _notes(architecture: Architecture, target: Target, headers: Headers | None) -> Iterator[Finding]:
     if target.format not in BITS and target.group_size != "auto":
-        message = f"The {target.format} format has no groups, so the group size {target.group_size} is not used."
+        groups = "groups of 32" if target.format == "exl2" else "no groups"
+        message = f"The {target.format} format has {groups}, so the group size {target.group_size} is not used."
         yield Finding(code="group-unused", severity="info", message=message, setting="group_size")
     if architecture.towers and not headers:
         message = "The sizes leave out the vision tower, which is carried over as it is."

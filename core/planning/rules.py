@@ -1,9 +1,10 @@
 """The vocabulary in which a serving engine's rules are written."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from bitlathe.core.models.architecture import Architecture
 from bitlathe.core.project.settings import EngineName
 
 # What a rule measures, on one GPU. For routed experts, "inputs" is one expert's share of its width.
@@ -50,6 +51,7 @@ class Format:
     kept_experts: Layers = Layers()
     reads_reordered: bool = False  # columns permuted at run time (desc_act), in another tool's checkpoint
     splits_per_row_scales: bool = True
+    mixes_bits: bool = False  # single layers may be in 8 bit
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Engine:
     sms: range
     formats: Mapping[str, Format]  # by format, or by "format/quant_method" where a second spelling has other rules
     lacks: Mapping[str, str] = field(default_factory=dict)  # model_type: what to add to the refusal
+    serves: Callable[[Architecture], bool] = lambda _: True  # besides `lacks`
     tensor_parallel: bool = True
     expert_parallel: bool = True
     skips_by_block: bool = True  # False: its skip list names a layer in every block at once

@@ -7,6 +7,7 @@ from bitlathe.core.events import Finding
 from bitlathe.core.formats.scheme import Scheme
 from bitlathe.core.models.architecture import Architecture
 from bitlathe.core.planning.engines import ENGINES, FLOAT16
+from bitlathe.core.planning.exllama import EXLLAMAV2, obstacles
 from bitlathe.core.planning.rules import Engine
 from bitlathe.core.planning.server import Server, Speed
 from bitlathe.core.planning.units import Unit, find_units
@@ -112,7 +113,10 @@ def _uneven(architecture: Architecture, tp: int) -> str:
 
 def _judge_split(architecture: Architecture, server: Server) -> Iterator[Verdict]:
     engine, tp = server.engine, server.target.tp
-    if tp > 1 and not engine.tensor_parallel:
+    if tp > 1 and engine is EXLLAMAV2:
+        reason = f"{engine.title} spreads a model over its GPUs as it loads, so an export is not planned for a TP size."
+        yield Verdict("", "fails", "tp", reason, "Use --tp 1.", "tp")
+    elif tp > 1 and not engine.tensor_parallel:
         yield Verdict("", "fails", "tp", f"{engine.title} has no tensor parallelism.", "Use --tp 1.", "tp")
     elif reason := _uneven(architecture, tp):
         sizes = ", ".join(map(str, possible_tp_sizes(architecture)))
@@ -125,8 +129,33 @@ def _title(architecture: Architecture) -> str:
 
 
 def _lacks(engine: Engine, architecture: Architecture) -> str | None:
+    if not engine.serves(architecture):
+        return ""
     types = (architecture.model_type, architecture.document.get("model_type"))
     return next((note for model_type, note in engine.lacks.items() if model_type in types), None)
+
+
+def _other_engines(architecture: Architecture, engine: Engine) -> str:
+    others = [name for name, each in ENGINES.items() if each is not EXLLAMAV2 and _lacks(each, architecture) is None]
+    if engine is EXLLAMAV2:
+        return f"The nearest that works is --format gptq --engine {others[0]}, which --size fits to a budget too."
+    return f"Use --engine {' or '.join(others)}."
+
+
+def _unread(architecture: Architecture, engine: Engine, scheme: Scheme) -> tuple[str, str]:
+    """The reason and the advice."""
+    if engine is EXLLAMAV2:
+        return f"bitlathe plans only exl2 for {engine.title}.", "Use --format exl2, or --engine vllm-0.35."
+    if scheme.format == "exl2":
+        nearest = "gptq" if "gptq" in engine.formats else "awq"
+        mixes = nearest == "gptq" and engine.formats[nearest].mixes_bits
+        advice = f"The nearest that it loads is --format {nearest}{', which --size fits to a budget' * mixes}."
+        own = " For exl2, use --engine exllamav2." * EXLLAMAV2.serves(architecture)
+        return f"{engine.title} cannot load exl2: only ExLlamaV2 has kernels for it.", advice + own
+    return (
+        f"{engine.title} does not read {scheme.format} as {scheme.method}.",
+        "Choose another format, or --engine vllm-0.35.",
+    )
 
 
 def _judge_engine(architecture: Architecture, server: Server, units: Sequence[Unit], float16: bool) -> list[Verdict]:
@@ -138,16 +167,15 @@ def _judge_engine(architecture: Architecture, server: Server, units: Sequence[Un
         found.append(Verdict("", "fails", code, reason, advice, setting))
 
     if (note := _lacks(engine, architecture)) is not None:
-        others = " or ".join(name for name, other in ENGINES.items() if _lacks(other, architecture) is None)
+        reason = f"{engine.title} cannot serve {family}. {note}".strip()
         fail(
-            "engine-family",
-            f"{engine.title} cannot serve {family}. {note}".strip(),
-            f"Use --engine {others}.",
-            "engine",
+            "engine-family", reason, _other_engines(architecture, engine), "format" if engine is EXLLAMAV2 else "engine"
         )
     if not server.rules.linears.kernels:
-        reason = f"{engine.title} does not read {scheme.format} as {scheme.method}."
-        fail("engine-format", reason, "Choose another format, or --engine vllm-0.35.", "format")
+        fail("engine-format", *_unread(architecture, engine, scheme), "format")
+    elif engine is EXLLAMAV2:
+        for obstacle in obstacles(units):
+            fail(*obstacle)
     if scheme.reordered and not server.rules.reads_reordered:
         reason = f"{engine.title} does not read columns that are reordered at run time (desc_act, actorder)."
         fail("reordered", reason, "Serve it with vLLM 0.10, or quantize the original model again.", "engine")

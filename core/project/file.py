@@ -21,13 +21,14 @@ VERSION = 1
 SUFFIX = ".bitlathe"
 _LISTS = ("calibration", "skip", "runs")
 _CHOICES = ("format", "group_size", "activations", "engine", "method")
-_WHOLE_NUMBERS = ("version", "group_size", "tp", "samples", "seq_len", "seed", "threads")
+_WHOLE_NUMBERS = ("version", "group_size", "head_bits", "tp", "samples", "seq_len", "seed", "threads")
 _WINDOWS_ROOT = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 # The settings that hold paths, and for each the spellings that name something other than a path.
 _PATHS: dict[str, Callable[[str], bool]] = {
     "model": could_be_hub_id,
     "calibration": could_be_named_data,
     "output": lambda _: False,
+    "measurements": lambda _: False,
     "runs": lambda _: False,
 }
 
@@ -159,7 +160,7 @@ def _locate(name: str, entry: Any, folder: Path) -> str:
 def _written(project: Project, folder: Path) -> dict[str, Any]:
     """Every setting as the file would hold it."""
     values: dict[str, Any] = {"model": None, "output": None, **project.job.model_dump(), "runs": project.runs}
-    for name in _PATHS:
+    for name in (name for name in _PATHS if values[name] is not None):
         entries = values[name] if name in _LISTS else [values[name]]
         relative = tuple(_relative(name, str(entry), folder) for entry in entries)
         values[name] = relative if name in _LISTS else relative[0]

@@ -66,6 +66,10 @@ class WorkFolder:
             self.staged.mkdir()
             self.progress = fresh
 
+    def begin(self) -> None:
+        """Keep this folder from now on, though no block is done yet."""
+        write_atomically(self.path / PROGRESS_NAME, self.progress.model_dump_json())
+
     def commit(self, progress: Progress, events: Sequence[Event]) -> None:
         """Record one more finished block, whose shard and outgoing states are safely on disk."""
         block = progress.blocks_done - 1

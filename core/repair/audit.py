@@ -14,12 +14,15 @@ from bitlathe.core.models.source import cached_model, read_config
 from bitlathe.core.planning import budget
 from bitlathe.core.planning.carried import find_carried
 from bitlathe.core.planning.engines import engine_for
+from bitlathe.core.planning.server import Server
 from bitlathe.core.planning.units import find_units
 from bitlathe.core.planning.verdicts import Verdict, judge, possible_tp_sizes
 from bitlathe.core.project.settings import EngineName, Target
 from bitlathe.core.repair.layout_fix import find_layout
 from bitlathe.core.repair.skip_lists import Kept, declared_kept, skip_findings, stored_kept
 from bitlathe.core.repair.tensor_findings import tensor_findings
+
+AGAIN = "Choose another TP size or engine, or quantize the original model for this target."
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Audit:
     quantization_config: dict[str, Any]
     size_bytes: int
     has_weights: bool  # False: the verdicts rest on config.json alone
+    mixed: bool = False  # the quantized layers differ in their bits
 
 
 def audit(model: str | Path, target: Target) -> Audit:
@@ -45,19 +49,31 @@ def audit(model: str | Path, target: Target) -> Audit:
     folder = local if local.is_dir() else cached_model(str(model))  # a folder that lacks a shard is checked too
     document = with_side_config(document, folder)
     declaration, architecture = read_declaration(document), describe_stored(document)
-    scheme, engine = declaration.scheme, engine_for(target).name
+    scheme = declaration.scheme
+    if scheme.format == "exl2":  # which decides the default engine
+        target = target.model_copy(update={"format": "exl2"})
+    engine = engine_for(target).name
     headers = _headers(folder) if folder else {}
     if headers:
-        inventory = take_inventory(architecture, scheme, headers)
+        inventory = take_inventory(architecture, declaration, headers)
         kept = stored_kept(architecture, inventory)
         findings = tensor_findings(architecture, inventory, headers, engine)
-        findings += skip_findings(architecture, declaration, inventory, engine)
+        if scheme.format != "exl2":  # which has no skip list
+            findings += skip_findings(architecture, declaration, inventory, engine)
         size = sum(info.nbytes for info in headers.values())
     else:
         kept = declared_kept(architecture, declaration, engine)
         findings = [_no_weights()]
         linears = sum(budget.unit_bytes(scheme, unit) for unit in find_units(architecture, kept))
         size = linears + budget.other_bytes(architecture) + find_carried(architecture, None).size_bytes
+    own_bits = any(
+        declaration.own_bits(f"{architecture.block_path(block)}.{unit.name}")
+        for unit in find_units(architecture, kept)
+        for block in unit.blocks * (not unit.kept)
+    )
+    if own_bits and not Server(architecture, scheme, target).rules.mixes_bits:
+        message = f"Some layers have bits of their own, which {engine_for(target).title} does not read."
+        findings.append(Finding(code="own-bits", severity="error", message=message, advice="Use --engine vllm-0.35."))
     files_load = all(finding.severity != "error" for finding in findings)
 
     def loads_at(tp: int) -> bool:
@@ -66,7 +82,7 @@ def audit(model: str | Path, target: Target) -> Audit:
 
     verdicts = judge(architecture, scheme, target, kept)
     if troubled := [verdict for verdict in verdicts if verdict.speed != "fast"]:
-        advice = _advice(architecture, scheme, target, kept)
+        advice = AGAIN if own_bits or scheme.format == "exl2" else _advice(architecture, scheme, target, kept)
         findings += [verdict.finding(advice) for verdict in troubled]
     return Audit(
         architecture=architecture,
@@ -81,6 +97,7 @@ def audit(model: str | Path, target: Target) -> Audit:
         quantization_config=document["quantization_config"],
         size_bytes=size,
         has_weights=bool(headers),
+        mixed=own_bits or scheme.format == "exl2",
     )
 
 
@@ -107,4 +124,4 @@ def _advice(architecture: Architecture, scheme: Scheme, target: Target, kept: Ke
     layout = find_layout(architecture, scheme, target.model_copy(update={"group_size": "auto"}), kept)
     if layout.loads and layout.steps:
         return f"`bitlathe repair` with these options will {' and '.join(layout.steps)}, with no change in outputs."
-    return "Choose another TP size or engine, or quantize the original model for this target."
+    return AGAIN

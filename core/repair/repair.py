@@ -78,16 +78,23 @@ def repair(checkpoint: str | Path, output: Path, target: Target, overwrite: bool
 
 
 def _choose_layout(before: Audit, target: Target) -> RepairedLayout:
+    if before.mixed:
+        raise Refused(
+            "This checkpoint's layers differ in their bits, and a repair rewrites only those with one scheme. "
+            "Quantize the original model for this target."
+        )
     scheme = before.scheme
     bits = scheme.grid.bits if scheme.grid else 8
     if (
         target.skip
+        or target.size
+        or target.head_bits not in (None, 16)
         or target.bits not in (None, bits)
         or target.format not in (Target.model_fields["format"].default, scheme.format)
     ):
         raise Refused(
             f"A repair keeps this checkpoint's format ({bits}-bit {scheme.format}) and its choice of layers. "
-            "Leave out --format, --bits and --skip, or quantize the original model."
+            "Leave out --format, --bits, --size and --skip, or quantize the original model."
         )
     layer_codes = {verdict.code for verdict in before.verdicts}
     for finding in before.findings:

@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bitlathe.core.formats.scheme import FP8_BLOCK, WHOLE_ROW, Scheme
-from bitlathe.core.formats.weights import Fp8Weight, IntWeight, QuantizedWeight
+from bitlathe.core.formats.weights import Fp8Weight, IntWeight
 
 
-def reshape(weight: QuantizedWeight, scheme: Scheme, rows: int, columns: int, parts: int = 1) -> QuantizedWeight:
+def reshape(
+    weight: IntWeight | Fp8Weight, scheme: Scheme, rows: int, columns: int, parts: int = 1
+) -> IntWeight | Fp8Weight:
     """`scheme`'s groups must divide the weight's. Each of the `parts` runs of rows grows at its own end."""
     if isinstance(weight, IntWeight):
         return _reshape_int(weight, scheme.int_grid.group_size, rows, columns, parts)

@@ -28,7 +28,9 @@ def tensor_findings(
             strays.remove(found)
             misnamed.append((fault.tensor, f"{fault}; {inventory.stored[found]} has its shape, and may be it."))
         else:
-            missing.append((fault.tensor, f"{fault}. vLLM may load the model all the same, and compute wrong values."))
+            missing.append(
+                (fault.tensor, f"{fault}. A server may load the model all the same, and compute wrong values.")
+            )
     misshapen = [(fault.tensor, f"{fault}.") for fault in inventory.faults if fault.detail]
     unexpected = [(name, f"{inventory.stored[name]} has no place in this model.") for name in strays]
     return [

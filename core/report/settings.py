@@ -18,6 +18,12 @@ SETTINGS = {
     "expert_parallel": ("Expert parallelism", "The server gives each GPU whole experts instead of a slice of each."),
     "format": ("Format", "How the quantized weights are stored, which decides the kernels that can run them."),
     "bits": ("Bits", "Bits for each weight. More bits stay closer to the original and make a larger export."),
+    "head_bits": ("Head bits", "Bits for each weight of the layer that gives the next token's scores, in EXL2."),
+    "size": (
+        "Size",
+        "What the weight files may weigh. The run measures each layer, and spends it where it helps most.",
+    ),
+    "measurements": ("Measurements", "Those of an earlier export of this model, which spare the measuring pass."),
     "activations": ("Activations", "Static FP8 stores input scales measured on the calibration text."),
     "method": ("Method", "How the values are chosen. It changes the quality and the run's time, never what loads."),
     "group_size": (
@@ -57,9 +63,10 @@ VALUES = {
         "fp8": "Per-tensor FP8",
         "fp8-channel": "Per-channel FP8",
         "fp8-block": "Block FP8",
+        "exl2": "EXL2",
     },
     "method": {"rtn": "Plain rounding", "awq": "AWQ", "gptq": "GPTQ", "awq+gptq": "AWQ + GPTQ", "best": "Best"},
-    "engine": {"autoawq": "AutoAWQ"},
+    "engine": {"autoawq": "AutoAWQ", "exllamav2": "ExLlamaV2"},
 }
 
 

@@ -52,6 +52,7 @@ class RunSummary:
     cells: dict[tuple[int, str], Cell] = field(default_factory=dict)
     errors: "array[float]" = field(default_factory=lambda: array("d"))  # block, error, rtn_error for each layer
     projections: dict[str, None] = field(default_factory=dict)  # in the order first seen
+    bits: set[float] = field(default_factory=set)  # all that layers were given, in a run that chose them
 
     def add(self, event: Event) -> None:
         match event:
@@ -74,6 +75,8 @@ class RunSummary:
         self.layers.append(layer)
         self.errors.extend((layer.block, layer.error, layer.rtn_error))
         self.projections[layer.projection] = None
+        if layer.bits is not None:
+            self.bits.add(layer.bits)
         cell = self.cells.setdefault((layer.block, layer.projection), Cell(layer))
         cell.layers.append(layer)
         if layer.badness > cell.worst.badness:

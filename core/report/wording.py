@@ -12,6 +12,7 @@ from bitlathe.core.report.summary import Layer, is_nan_alert
 PHASES = {
     "download": "Downloading",
     "prepare": "Preparing",
+    "measure": "Measuring",
     "quantize": "Quantizing",
     "export": "Writing the export",
     "evaluate": "Scoring the export",

@@ -1,0 +1,65 @@
+"""GPTQ for EXL2: a group is a run of columns in order of importance, and the costliest groups get the most bits."""
+
+import torch
+from torch import Tensor
+
+from bitlathe.core.formats.exl2.layout import GROUP, WIDTHS, Mix
+from bitlathe.core.formats.exl2.packing import SCALE_STEPS
+from bitlathe.core.formats.weights import MixedWeight, coded_scales
+from bitlathe.core.methods.gptq import pick
+from bitlathe.core.methods.metric import Factor
+from bitlathe.kernels.rounding import SMALLEST_SCALE
+from bitlathe.kernels.score import score_grids
+from bitlathe.kernels.sweep import sweep
+
+SCALE_CODES = 16
+
+
+def solve_mixed(weight: Tensor, factor: Factor, mix: Mix) -> list[MixedWeight]:
+    """weight is float32 [batch, rows, columns]. A batch shares one choice of which groups get which width."""
+    columns = pick(weight.mT.contiguous(), factor.order)
+    peaks = columns.abs().unflatten(1, (-1, GROUP)).amax(2)
+    costs = (peaks.square().sum(-1) * in_groups(factor).sum(-1)).sum(0)
+    rising = [width for width, count in zip(WIDTHS, mix, strict=True) for _ in range(count)]
+    widths = [rising[rank] for rank in costs.argsort(stable=True).argsort().tolist()]
+    return solve_groups(columns, factor, widths, peaks.amax(-1))
+
+
+def solve_groups(columns: Tensor, factor: Factor, widths: list[int], peaks: Tensor) -> list[MixedWeight]:
+    """columns is [batch, columns, rows] in the factor's order; peaks [batch, groups] are the largest magnitudes."""
+    misses = torch.empty_like(columns)  # original minus rounded
+    codes = torch.empty_like(columns, dtype=torch.uint8).unflatten(1, (-1, GROUP))
+    scale_codes, units, importance = torch.empty_like(codes[:, :, 0]), torch.empty_like(peaks), in_groups(factor)
+    for group, bits in enumerate(widths):
+        run = slice(group * GROUP, (group + 1) * GROUP)
+        targets = columns[:, run].baddbmm(factor.coupling[:, run, : run.start], misses[:, : run.start])
+        units[:, group] = unit_for(peaks[:, group], bits)
+        losses = score_scale_codes(targets.mT.contiguous(), importance[:, group], units[:, group], bits)
+        scale_codes[:, group] = losses.min(1).indices
+        scales = coded_scales(scale_codes[:, group], units[:, group, None])[:, None].expand_as(targets).contiguous()
+        zeros = torch.full_like(scales, 1 << bits - 1)
+        misses[:, run] = sweep(targets, columns[:, run], factor.coupling[:, run, run], scales, zeros, bits)
+        codes[:, group] = ((columns[:, run] - misses[:, run]) / scales).round_().add_(zeros).clamp_(0, 2**bits - 1)
+    stored = sorted(range(len(widths)), key=lambda group: -widths[group])  # the kernels take the widest first
+    order, falling = factor.order.unflatten(1, (-1, GROUP)), tuple(widths[group] for group in stored)
+    return [
+        MixedWeight(c[stored].flatten(0, 1).T, s[stored].T, u[stored], falling, o[stored].flatten())
+        for c, s, u, o in zip(codes, scale_codes, units, order, strict=True)
+    ]
+
+
+def in_groups(factor: Factor) -> Tensor:
+    """The columns' importance, [batch, groups, GROUP]."""
+    return factor.importance.gather(1, factor.order).view(len(factor.order), -1, GROUP)
+
+
+def unit_for(peaks: Tensor, bits: int) -> Tensor:
+    """Such that the highest scale code just reaches the peak. Exact in float16, as ExLlamaV2 holds it."""
+    return (peaks / ((1 << bits - 1) - 0.5) / SCALE_STEPS).clamp(min=SMALLEST_SCALE).half().float()
+
+
+def score_scale_codes(groups: Tensor, importance: Tensor, units: Tensor, bits: int) -> Tensor:
+    """The loss [batch, code, rows] of groups [batch, rows, GROUP] whose columns' errors cost `importance`."""
+    candidates = coded_scales(torch.arange(SCALE_CODES, device=groups.device), units[:, None])
+    scales = candidates[..., None].expand(-1, -1, groups.shape[1]).contiguous()
+    return score_grids(groups, scales, torch.full_like(scales, 1 << bits - 1), bits, importance.contiguous(), None)

@@ -1,0 +1,63 @@
+"""What the measuring pass found, as the file that an export carries so that another size needs no second pass."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from bitlathe.core.errors import Refused
+from bitlathe.core.formats.exl2.layout import WIDTHS
+from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.documents import read_document
+
+MEASUREMENTS_NAME = "bitlathe-measurements.json"
+VERSION = 1
+MAX_BYTES = 64 << 20
+Amount = Annotated[float, Field(ge=0, le=1e100, allow_inf_nan=False)]
+
+
+class Damage(BaseModel):
+    """Of one linear, or of that projection in all of a block's experts."""
+
+    kl: tuple[Amount, ...] = Field(min_length=len(WIDTHS), max_length=len(WIDTHS))  # for each token, at each of WIDTHS
+    shares: tuple[Amount, ...] = Field(min_length=1)  # of that, for each group, the largest first
+
+
+class Measurements(BaseModel):
+    version: int = VERSION
+    model: dict[str, str]  # a digest for each of its files
+    calibration: str  # a digest of the tokens
+    blocks: list[dict[str, Damage]]  # during the pass, only the last blocks
+
+    def covers(self, architecture: Architecture) -> bool:
+        wanted = [{linear.name for linear in block.linears} for block in architecture.blocks]
+        return [set(block) for block in self.blocks] == wanted
+
+
+def read_measurements(path: Path) -> Measurements:
+    """`path` is the file, or an export that holds it."""
+    path = path / MEASUREMENTS_NAME if path.is_dir() else path
+    remedy = "Name an export that was fitted to a size, or leave --measurements out to measure again."
+    try:
+        document = read_document(path, MAX_BYTES)
+    except Refused as error:
+        raise Refused(f"{str(error).rpartition('. ')[0]}. {remedy}") from None  # its remedy is for a model's files
+    version = document.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise Refused(f"{path} is from a newer bitlathe. Upgrade, or leave --measurements out to measure again.")
+    try:
+        return Measurements.model_validate(document | {"version": version})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise Refused(f"{path} does not hold bitlathe's measurements ({place}: {problem['msg']}). {remedy}") from None
+
+
+def beside(output: Path) -> Iterator[tuple[Path, Measurements]]:
+    """The readable measurements of the exports in the same folder as `output`."""
+    with suppress(OSError):
+        for path in sorted(output.parent.glob(f"*/{MEASUREMENTS_NAME}")):
+            with suppress(Refused):
+                yield path, read_measurements(path)
