@@ -31,7 +31,7 @@ class ReviewPage(SetupPage):
         self.figures = {name: Figure(name) for name in ("Export size", "Quantized", "Peak memory", "Disk needed")}
         self._bars = {name: progress_bar(name) for name in self.figures}
         self.findings = FindingList("Nothing stands in the way, and nothing needed fixing.", session.go)
-        self.form = Form("device", "workers", "threads")
+        self.form = Form("device", "workers", "threads", "measurements")
         self._forms = output, replace, score, _ = Form("output"), Form("overwrite"), Form("eval"), self.form
         for form in self._forms:
             form.edited.connect(self.edit)
@@ -76,6 +76,7 @@ class ReviewPage(SetupPage):
         self.about.setText(f"{job.model}  ·  {what}" if job.model else "The last look before the run.")
         gpus = [f"cuda:{index}" for index in range(len(draft.gpus))]
         self.form.set_choices("device", ["auto", "cpu", *gpus, *([",".join(gpus)] if len(gpus) > 1 else [])])
+        self.form.set_shown("measurements", job.fitted or job.measurements is not None)
         for form in self._forms:
             form.show_values(job)
         self.trial.refresh()

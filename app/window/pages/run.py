@@ -1,6 +1,6 @@
 """Run: the live loss of every layer, and the alerts. A finished run's log is replayed into the same widgets."""
 
-from PySide6.QtWidgets import QBoxLayout, QWidget
+from PySide6.QtWidgets import QBoxLayout, QCheckBox, QWidget
 
 from bitlathe.app.window import dialogs
 from bitlathe.app.window.pages.page import Page
@@ -66,7 +66,10 @@ class RunPage(Page):
         self._least, self._most = label("", "caption"), label("", "caption")
         legend = legend_entry("accent", "this run"), legend_entry("baseline", "plain rounding")
         top = row(label("Error of each layer", "heading"), STRETCH, *legend, self.filter, spacing=14)
-        key = row(label("By block and projection", "heading"), STRETCH, self._least, HeatKey(), self._most, spacing=6)
+        self.by_bits = QCheckBox("Colour by bits")
+        self.by_bits.toggled.connect(self.refresh)
+        self._heat_title = label("", "heading")
+        key = row(self._heat_title, STRETCH, self.by_bits, self._least, HeatKey(), self._most, spacing=6)
         plots = card(top, (self.plot, 3), key, (self.heat, 2), spacing=6)
         return row((plots, 1), card((self.detail, 1), width=270), spacing=12)
 
@@ -152,6 +155,7 @@ class RunPage(Page):
             len(summary.findings),
             summary.block_count,
             self.filter.currentIndex(),
+            self.by_bits.isChecked(),
         )
         if state == self._drawn:
             return
@@ -159,9 +163,13 @@ class RunPage(Page):
         drawn = self.filter.curves(summary)
         lines = [Series(drawn.x, drawn.rtn_error, "baseline"), Series(drawn.x, drawn.error, "accent")]
         self.plot.set(lines, summary.block_count, nan_blocks(summary))
-        self.heat.set(summary)
+        self.heat.set(summary, self.by_bits.isChecked())
+        self.by_bits.setVisible(bool(summary.bits))
+        self._heat_title.setText("By block and projection" + ", with the chosen bits" * bool(summary.bits))
         self._least.setText(f"≤ {error_text(self.heat.scale.low)}" if summary.cells else "low")
         self._most.setText(error_text(self.heat.scale.high) if summary.cells else "high")
+        for end, bits in zip((self._least, self._most), self.heat.bit_range or (), strict=False):
+            end.setText(f"{bits:.1f} bits")
         self._show_cell()
 
     def _show_cell(self) -> None:

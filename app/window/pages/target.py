@@ -24,6 +24,8 @@ from bitlathe.app.window.widgets.basics import (
 from bitlathe.app.window.widgets.form import Form
 from bitlathe.app.window.widgets.grid import Grid, describe_cell
 from bitlathe.app.window.widgets.notices import Placeholder, ticked
+from bitlathe.app.window.widgets.size_slider import SizeSlider
+from bitlathe.core.formats.exl2.layout import DEFAULT_HEAD_BITS
 from bitlathe.core.formats.layout import BITS
 from bitlathe.core.planning.budget import describe_bytes
 from bitlathe.core.planning.engines import engine_for
@@ -34,6 +36,7 @@ from bitlathe.core.planning.verdicts import Verdict
 from bitlathe.core.report.settings import value_label
 
 TONES = {"fast": "good", "slow": "warning", "fails": "error"}
+SERVER_DEFAULTS = {"engine": None, "tp": 1, "expert_parallel": False, "group_size": "auto"}
 
 
 class TargetPage(SetupPage):
@@ -46,7 +49,7 @@ class TargetPage(SetupPage):
         for _, chip in self.presets:
             chip.setCheckable(True)
         self.server = Form("engine", "gpu", "tp", "expert_parallel")
-        self.export = Form("format", "bits", "activations", "method", "group_size", "skip", "fix")
+        self.export = Form("format", "bits", "size", "head_bits", "activations", "method", "group_size", "skip", "fix")
         for form in (self.server, self.export):
             form.edited.connect(self.edit)
         self.grid = Grid()
@@ -58,12 +61,16 @@ class TargetPage(SetupPage):
         explanation = card(
             row((self.verdict, 1), self._weight), (row((self.reasons, 4), (self.fixes, 5), spacing=20), 1), spacing=8
         )
-        self._answer = panel(column(card(self.grid), (explanation, 1), spacing=12))
+        self.sizer = SizeSlider()
+        self.sizer.edited.connect(lambda settings: session.change(**settings))
+        self._sizer, self._grid = card(self.sizer), card(self.grid)
+        self._answer = panel(column(self._grid, (explanation, 1), spacing=12))
+        answers = column(self._sizer, (self._answer, 1), (self._nonsense, 1), spacing=12)
         settings = card(
             self.server, rule(), label("Export", "heading"), self.export, STRETCH, title="Server", width=306
         )
         goals = row(label("Goal", "muted"), *(chip for _, chip in self.presets), STRETCH, spacing=8)
-        body = column(goals, (row(settings, (self._answer, 1), (self._nonsense, 1), spacing=12), 1), spacing=12)
+        body = column(goals, (row(settings, (answers, 1), spacing=12), 1), spacing=12)
         self.lay_out(body, self.no_model())
         self.next = button("Next", self._go_on, "primary")
         self.add_buttons(self.link("Back", "model"), self.next)
@@ -73,6 +80,9 @@ class TargetPage(SetupPage):
         self.next.setText("Next: Calibration" if draft.job.needs_calibration else "Next: Review")
         self.next.setEnabled(self.has_model())
         self._show_settings()
+        self.sizer.set(draft.job, draft.plan, draft.sizes)
+        self._sizer.setVisible(draft.sizes is None or bool(draft.sizes or draft.job.size))
+        self._grid.setVisible(draft.job.format != "exl2")  # which has one group size, and no TP
         self._answer.setVisible(draft.grid is not None)
         self._nonsense.setVisible(draft.grid is None)
         self._nonsense.body.setText(draft.target_problem)
@@ -83,8 +93,16 @@ class TargetPage(SetupPage):
 
     def edit(self, name: str, value: object) -> None:
         if name == "format":  # these mean something else, or nothing, in another format
-            method = self.session.draft.job.method if value in BITS else None
-            self.session.change(format=value, bits=None, activations="dynamic", method=method)
+            job = self.session.draft.job
+            method = job.method if value in BITS else None
+            self.session.change(
+                **(SERVER_DEFAULTS if "exl2" in (value, job.format) else {}),
+                **{"format": value, "bits": None, "head_bits": None, "size": None, "measurements": None},
+                activations="dynamic",
+                method=method,
+            )
+        elif name == "size" and value and self.session.draft.job.format == "exl2":
+            self.session.change(size=value, bits=None)
         else:
             super().edit(name, value)
 
@@ -93,6 +111,7 @@ class TargetPage(SetupPage):
         for preset, chip in self.presets:
             chip.setChecked(preset.matches(job))
         bits, grid = BITS.get(job.format, ()), plan.scheme.grid if plan else None
+        exl2 = job.format == "exl2"
         self.server.set_automatic("engine", engine_for(job.model_copy(update={"engine": None})).title)
         self.export.set_automatic(
             "method", value_label("method", job.model_copy(update={"method": None}).chosen_method)
@@ -101,15 +120,18 @@ class TargetPage(SetupPage):
             "group_size", str(grid.group_size) if grid and job.group_size == "auto" else "cheapest"
         )
         self.export.set_choices("bits", [None, *map(float, bits)], str(bits[0]) if bits else "")
-        self.export.set_shown("bits", len(bits) > 1 or job.bits is not None)
+        self.export.set_shown("bits", not exl2 and (len(bits) > 1 or job.bits is not None))
+        self.export.set_automatic("head_bits", str(DEFAULT_HEAD_BITS if exl2 else 16))
+        self.export.set_shown("head_bits", exl2 or job.head_bits is not None)
         self.export.set_shown("activations", job.format == "fp8" or job.activations != "dynamic")
-        self.export.set_shown("method", bool(bits) or job.method is not None)
+        self.export.set_shown("method", bool(bits) or exl2 or job.method is not None)
         self.export.set_shown("group_size", bool(bits) or job.group_size != "auto")
         self.server.show_values(job)
         self.export.show_values(job)
 
     def _explain(self, cell: Cell, plan: Plan) -> None:
-        self.verdict.setText(describe_cell(cell))
+        in_exl2 = f"{engine_for(plan.target).title} {'loads' if plan.loads else 'cannot load'} this export"
+        self.verdict.setText(in_exl2 if plan.scheme.format == "exl2" else describe_cell(cell))
         self._weight.setText(f"{describe_bytes(plan.gpu_bytes)} of weights on each GPU" if plan.loads else "")
         if self._explained == (cell, plan.verdicts):
             return

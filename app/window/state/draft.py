@@ -1,7 +1,7 @@
 """The job being set up, and everything that follows from it without reading a weight. No Qt."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from bitlathe.core.planning.budget import RunBudget, describe_bytes, run_budget
 from bitlathe.core.planning.grid import PlanGrid, plan_grid
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.planner import make_plan
+from bitlathe.core.planning.sizes import fitting_sizes
 from bitlathe.core.project.output import check_output
 from bitlathe.core.project.settings import Job, Sampling, Target
 from bitlathe.core.report.summary import by_severity
@@ -35,7 +36,7 @@ class Draft:
 
     @cached_property
     def target(self) -> Target:
-        return Target(**self.job.model_dump(include=set(Target.model_fields)))
+        return Target.checked(**self.job.model_dump(include=set(Target.model_fields)))
 
     @property
     def preview_request(self) -> Preview:
@@ -94,6 +95,14 @@ class Draft:
     @cached_property
     def grid(self) -> PlanGrid | None:
         return plan_grid(self.plan.source, self.target, self.model.headers) if self.model and self.plan else None
+
+    @cached_property
+    def sizes(self) -> range | None:
+        """Those that a vLLM format can be fitted to; None for EXL2, which goes by bits."""
+        if self.job.format == "exl2":
+            return None
+        unfitted = replace(self, job=self.job.model_copy(update={"size": None})) if self.job.size else self
+        return fitting_sizes(unfitted.plan) if unfitted.plan else range(0)
 
     @cached_property
     def budget(self) -> RunBudget | None:

@@ -29,7 +29,8 @@ def model_name(model: str) -> str:
 
 def export_name(job: Job) -> str:
     method = f"-by-{job.method}" if job.chosen_method != job.model_copy(update={"method": None}).chosen_method else ""
-    return f"{model_name(job.model)}-{job.format}{method}"
+    size = f"-{job.size}" if job.size else f"-{job.bits:g}bpw" if job.bits and job.format == "exl2" else ""
+    return f"{model_name(job.model)}-{job.format}{size}{method}"
 
 
 def unused_folder(parent: Path, name: str, taken: Collection[Path] = ()) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 
 from bitlathe.core.project.settings import Job
 
-DECIDED = ("format", "bits", "activations", "method")
+DECIDED = ("format", "bits", "head_bits", "size", "activations", "method")
 
 
 @dataclass(frozen=True)

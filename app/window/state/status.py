@@ -36,7 +36,7 @@ def status(record: RunRecord, summary: RunSummary, paused: bool) -> Status:
     if paused:
         return Status("Paused" + after, "It keeps its memory while paused", share, "warning")
     phase = summary.phase
-    if total and done < total:
+    if total and done < total and not (phase and phase.name == "measure"):
         eta = summary.blocks[-1].eta_seconds if done else None
         left = "Time left: warming up" if eta is None else f"About {duration(eta)} left"
         return Status(f"Quantizing block {done + 1} of {total}", "  ·  ".join(filter(None, (left, memory))), share)

@@ -15,6 +15,7 @@ from bitlathe.core.report.settings import setting_label, setting_tip, value_labe
 
 LABEL_CHARACTERS = 15  # so that the fields of neighbouring forms line up
 LARGEST = 2**31 - 1  # that a spin box holds
+HINTS = {"size": "Such as 12GB"}
 SUGGESTIONS: dict[str, Sequence[Any]] = {"gpu": GPU_NAMES, "bits": (None,), "column": (None,), "device": ("auto",)}
 
 
@@ -94,6 +95,14 @@ def _editor(name: str) -> Editor:
     if kind is Path:
         return Editor(
             line, lambda: Path(line.text().strip()), lambda path: line.setText(str(path)), line.editingFinished
+        )
+    if one := next((each for each in (Path, str) if kind == each | None), None):
+        line.setPlaceholderText(HINTS.get(name, value_label(name, None)))
+        return Editor(
+            line,
+            lambda: one(line.text().strip()) if line.text().strip() else None,
+            lambda value: line.setText(str(value or "")),
+            line.editingFinished,
         )
     line.setPlaceholderText("Nothing")
     return Editor(

@@ -1,9 +1,9 @@
-"""Blocks by projections, coloured by error. For experts a cell shows the worst of them."""
+"""Blocks by projections, coloured by error or by the chosen bits. For experts a cell shows the worst of them."""
 
 import math
 
 from PySide6.QtCore import QPointF, QRectF, Qt, Signal
-from PySide6.QtGui import QColor, QKeyEvent, QLinearGradient, QMouseEvent, QPainter, QPaintEvent, QPen
+from PySide6.QtGui import QColor, QKeyEvent, QLinearGradient, QMouseEvent, QPainter, QPaintEvent, QPen, qGray
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
 from bitlathe.app.window import theme
@@ -11,7 +11,7 @@ from bitlathe.app.window.widgets.basics import tooltip
 from bitlathe.app.window.widgets.loss_plot import AXIS_WIDTH
 from bitlathe.core.report.curves import HeatScale
 from bitlathe.core.report.palette import heat_colour
-from bitlathe.core.report.summary import RunSummary, short_name
+from bitlathe.core.report.summary import Layer, RunSummary, short_name
 
 ARROWS = {Qt.Key.Key_Left: (-1, 0), Qt.Key.Key_Right: (1, 0), Qt.Key.Key_Up: (0, -1), Qt.Key.Key_Down: (0, 1)}
 
@@ -25,12 +25,14 @@ class HeatMap(QWidget):
         self.scale = HeatScale(RunSummary())
         self._summary = RunSummary()
         self._rows: list[str] = []
+        self.bit_range: tuple[float, float] | None = None  # set while the colours stand for bits
         self.setAccessibleName("Error by block and projection. The arrow keys choose a cell.")
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
         self.setMouseTracking(True)
         self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Expanding)
 
-    def set(self, summary: RunSummary) -> None:
+    def set(self, summary: RunSummary, by_bits: bool = False) -> None:
+        self.bit_range = (min(summary.bits), max(summary.bits)) if by_bits and summary.bits else None
         if summary is not self._summary:
             self.selected = None
         self._summary, self._rows, self.scale = summary, list(summary.projections), HeatScale(summary)
@@ -65,11 +67,24 @@ class HeatMap(QWidget):
             if cell is None:
                 painter.fillRect(QRectF(box.center() - QPointF(1, 1), box.center() + QPointF(1, 1)), colours["border"])
             elif math.isfinite(cell.worst.error):
-                painter.fillRect(box, QColor(heat_colour(colours, self.scale.share(cell.worst.error))))
+                self._paint_cell(painter, box, cell.worst)
             else:
                 painter.fillRect(box, theme.colour("error"))
                 painter.setPen(theme.colour("card"))
                 painter.drawText(box, Qt.AlignmentFlag.AlignCenter, "×")
+
+    def _paint_cell(self, painter: QPainter, box: QRectF, layer: Layer) -> None:
+        share = self.scale.share(layer.error)
+        if self.bit_range and layer.bits is not None:
+            low, high = self.bit_range
+            share = (layer.bits - low) / (high - low or 1)
+        colour, metrics = QColor(heat_colour(theme.colours(), share)), painter.fontMetrics()
+        painter.fillRect(box, colour)
+        if layer.bits is not None and metrics.capHeight() + 2 < box.height():
+            texts = f"{layer.bits:.1f}".removesuffix(".0"), f"{layer.bits:.0f}"
+            text = next((each for each in texts if metrics.horizontalAdvance(each) + 1 < box.width()), "")
+            painter.setPen(QColor("black" if qGray(colour.rgb()) > 125 else "white"))
+            painter.drawText(box.adjusted(0, -3, 0, 3), Qt.AlignmentFlag.AlignCenter, text)
 
     def mousePressEvent(self, event: QMouseEvent) -> None:
         self._choose(self._cell_at(event.position()))
@@ -77,7 +92,8 @@ class HeatMap(QWidget):
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
         key = self._cell_at(event.position())
         worst = self._summary.cells[key].worst if key else None
-        self.setToolTip(tooltip(f"{worst.module}\nerror {worst.error:.3g}") if worst else "")
+        bits = f", {worst.bits:.3g} bits" if worst and worst.bits else ""
+        self.setToolTip(tooltip(f"{worst.module}\nerror {worst.error:.3g}{bits}") if worst else "")
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
         step = ARROWS.get(Qt.Key(event.key()))

@@ -1,0 +1,51 @@
+"""The export's size as a slider: EXL2's average bits, or how much a vLLM format may spend on wider layers."""
+
+from PySide6.QtCore import QSignalBlocker, Qt, Signal
+from PySide6.QtWidgets import QSlider, QWidget
+
+from bitlathe.app.window.widgets.basics import label, row, tooltip
+from bitlathe.core.formats.exl2.layout import DEFAULT_BITS, FEWEST_BITS, MOST_BITS
+from bitlathe.core.planning.budget import describe_bytes
+from bitlathe.core.planning.plan import Plan
+from bitlathe.core.project.settings import Target
+from bitlathe.core.report.settings import setting_label, setting_tip
+
+STEPS = round((MOST_BITS - FEWEST_BITS) * 20)  # of 0.05 bits
+
+
+class SizeSlider(QWidget):
+    edited = Signal(dict)  # settings
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: range | None = None
+        self.slider, self.reading = QSlider(Qt.Orientation.Horizontal), label("", "heading")
+        self.slider.setRange(0, STEPS)
+        self.slider.setPageStep(5)
+        self.slider.setAccessibleName(setting_label("size"))
+        self.slider.setToolTip(tooltip(setting_tip("size")))
+        self.slider.valueChanged.connect(self._moved)
+        self.reading.setMinimumWidth(34 * self.fontMetrics().averageCharWidth())  # so that the slider keeps its length
+        self.reading.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
+        self.setLayout(row(label(setting_label("size"), "muted"), (self.slider, 1), self.reading, spacing=14))
+
+    def set(self, target: Target, plan: Plan | None, sizes: range | None) -> None:
+        """`sizes` are those that a vLLM format can be fitted to; None for EXL2."""
+        self._sizes = sizes
+        if sizes is None:
+            bits = plan.quantization_config["bits"] if plan and plan.mixes else target.bits or DEFAULT_BITS
+            share, choice = (bits - FEWEST_BITS) / (MOST_BITS - FEWEST_BITS), f"{bits:.2f} bits"
+        else:
+            share = ((target.size_bytes or sizes.start) - sizes.start) / max(1, len(sizes))
+            choice = "worst layers wider" if target.size else "no layer widened"
+        self.reading.setText(f"{describe_bytes(plan.size_bytes)}, {choice}" if plan and plan.loads else "")
+        if not self.slider.isSliderDown():
+            with QSignalBlocker(self.slider):
+                self.slider.setValue(round(min(max(share, 0), 1) * STEPS))
+
+    def _moved(self, step: int) -> None:
+        if (sizes := self._sizes) is None:
+            self.edited.emit({"bits": round(FEWEST_BITS + (MOST_BITS - FEWEST_BITS) * step / STEPS, 2), "size": None})
+        else:  # in whole kilobytes, and short of the size at which nothing would be quantized
+            size = sizes.start + (len(sizes) - 2000) * step // STEPS
+            self.edited.emit({"size": f"{size / 1e6:.3f}MB" if step else None})
