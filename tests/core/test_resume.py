@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from runs import (
@@ -29,6 +30,7 @@ from bitlathe.core.events import parse_event
 from bitlathe.core.pipeline import run
 from bitlathe.core.project.output import LIST_NAME
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
 
 
@@ -168,3 +170,15 @@ def test_overwrite_replaces_only_our_export_and_only_when_the_new_one_is_whole(m
     assert weight_files(output) == earlier
     run_small(model, output, overwrite=True)
     assert weight_files(output) == unbroken != earlier
+
+
+def test_a_version_1_work_folder_resumes_and_replaces_a_version_1_export(tmp_path):
+    sample, output = SAMPLES / "work-folder-1", tmp_path / "out"
+    shutil.copytree(sample / "work", tmp_path / "out.work")
+    output.mkdir()
+    (output / "config.json").write_text("{}")
+    shutil.copy(SAMPLES / "bitlathe-files-1.json", output / LIST_NAME)
+    settings = {"calibration": (str(sample / "text.txt"),), "samples": 2, "seq_len": 16, "shuffle": False}
+    events = run_small(sample / "model", output, group_size=32, overwrite=True, **settings)
+    assert of_type(events, "started")[0].resumed_blocks == 1 and len(of_type(events, "layer")) == 21
+    assert weight_files(sample / "work" / "export").items() <= weight_files(output).items()
