@@ -30,6 +30,7 @@ from bitlathe.core.project.workfolder import Batching, Inputs, Progress
 
 SCORING_WINDOWS, SCORING_LENGTH = 16, 512
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 2048, 16384
+CPU_EXPERT_BYTES = 192 * MIB  # larger batches leave the cache, and gain nothing
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Prepared:
         device = self.network.device
         on_gpu = device.type == "cuda"
         # From the GPU's size, not what is free just now, so that the same job gives the same bytes.
-        expert_bytes = torch.cuda.get_device_properties(device).total_memory // 4 if on_gpu else 192 * MIB
+        expert_bytes = torch.cuda.get_device_properties(device).total_memory // 4 if on_gpu else CPU_EXPERT_BYTES
         threads = self.job.threads or torch.get_num_threads()
         return Progress(
             inputs=self._inputs(),
@@ -66,7 +67,8 @@ class Prepared:
     def _inputs(self) -> Inputs:
         job, grid = self.job, self.plan.scheme.grid
         inputs: Inputs = {"format": job.format, "method": job.chosen_method, "activations": job.activations}
-        inputs |= {"engine": self.plan.engine, "group size": grid and grid.group_size, "bits": grid and grid.bits}
+        inputs["engine"] = self.plan.engine
+        inputs["group size"], inputs["bits"] = (grid.group_size, grid.bits) if grid else (None, None)
         inputs["the padded widths (from TP and group size)"] = json.dumps(self.plan.config_changes, sort_keys=True)
         inputs["the layers kept in 16 bit"] = digest(sorted(self.plan.kept))
         if job.fitted:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +67,7 @@ class BlockSolver:
             # Each linear counts by its relative error, or a small v_proj would be drowned by q_proj.
             samples = [self._sample(linear.names, SEARCH_ROWS // len(readers)) for linear in readers]
             rows = torch.cat([each / (each @ metric[0] * each).sum().sqrt().clamp(min=1e-30) for each in samples])[None]
-        ties = feed.rows and source_rows(feed.rows, rows.shape[-1], rows.device)
+        ties = source_rows(feed.rows, rows.shape[-1], rows.device) if feed.rows else None
         search = search_scales(rows, self._method.importance(metric), min(grids, key=lambda grid: grid.bits), ties)
         for each, scales, curve in zip(feeds, search.scales.cpu(), search.curves, strict=True):
             self._fold(each, scales, curve)
@@ -213,4 +214,5 @@ def _unstacked(solved: IntWeight, rows: list[int]) -> Iterator[list[IntWeight]]:
 
 
 def _moved(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
-    return replace(weight, **{name: part.to(device) for name, part in vars(weight).items() if isinstance(part, Tensor)})
+    parts: dict[str, Any] = {name: part.to(device) for name, part in vars(weight).items() if isinstance(part, Tensor)}
+    return replace(weight, **parts)

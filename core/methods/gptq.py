@@ -46,4 +46,4 @@ def pick(matrices: Tensor, rows: Tensor) -> Tensor:
     """Of each matrix [batch, n, m], that entry's `rows` [batch, k]."""
     batch, count, _ = matrices.shape
     flat = rows + count * torch.arange(batch, device=rows.device)[:, None]
-    return matrices.flatten(0, 1).index_select(0, flat.flatten()).unflatten(0, rows.shape)
+    return matrices.flatten(0, 1).index_select(0, flat.flatten()).view(*rows.shape, -1)

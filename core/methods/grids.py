@@ -18,7 +18,7 @@ SYMMETRIC = tuple((share, share) for share in (1.0, 1.04, 0.97, 0.94, 0.91, 0.88
 
 
 def grouped(weight: Tensor, grid: Grid) -> Tensor:
-    return weight.unflatten(-1, (-1, grid.group_size))
+    return torch.unflatten(weight, -1, (-1, grid.group_size))
 
 
 def full_range(weight: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
@@ -66,7 +66,7 @@ def _best(group: Tensor, metric: Tensor, pull: Tensor | None, grid: Grid) -> tup
 @cache  # copying them to a GPU makes the host wait
 def _shares(grid: Grid, device: torch.device) -> Tensor:
     shares = torch.tensor(SYMMETRIC if grid.symmetric else ASYMMETRIC, device=device)
-    return 1 - (1 - shares) * 2.0 ** ((4 - grid.bits) * 0.6)  # a finer grid has less to gain from clipping
+    return shares.sub(1).mul(2.0 ** ((4 - grid.bits) * 0.6)).add(1)  # a finer grid has less to gain from clipping
 
 
 def _stacked(chosen: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

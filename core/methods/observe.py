@@ -31,7 +31,7 @@ def observe(network: Network, index: int, block: nn.Module, states: States, path
     description = network.architecture.blocks[index]
     feeds = [feed for feed in description.feeds if EXPERT not in feed.source]
     sums = {feed: Accumulator(columns_of(description, feed), network.device) for feed in feeds}
-    spill = description.experts and Spill(spill_path(states), description.experts)
+    spill = Spill(spill_path(states), description.experts) if description.experts else None
     peaks: dict[int, Tensor] = {}
     batch: Batch
 

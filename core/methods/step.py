@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from bitlathe.core.methods.routing import RoutedTokens, Spill
 from bitlathe.core.methods.solver import Method
 from bitlathe.core.methods.statistics import Statistics, statistics_of
 from bitlathe.core.models.description import EXPERT, Feed
-from bitlathe.core.models.experts import RoutedExperts
+from bitlathe.core.models.experts import Expert, RoutedExperts
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.states import States, advanced
 from bitlathe.core.planning.plan import Plan
@@ -144,7 +145,7 @@ class Step:
             yield self._findings.starved_experts(reader_name(feeds[0]), routed.counts, columns)
 
     def _routed(self, spill: Spill | None) -> RoutedTokens | None:
-        return spill and RoutedTokens(self._team.collect(spill))
+        return RoutedTokens(self._team.collect(spill)) if spill else None
 
     def _solve(
         self,
@@ -170,7 +171,8 @@ class Step:
         if routed and block:
             module = reader_of(self._network, block, inward)
             assert isinstance(module, RoutedExperts)
-            outer, inner = routed.statistics(numbers, [module.experts[e] for e in numbers], with_outer=inward in feeds)
+            experts = cast(list[Expert], [module.experts[number] for number in numbers])
+            outer, inner = routed.statistics(numbers, experts, with_outer=inward in feeds)
             for entry in sorted({*inner.without_overflow(), *(outer.without_overflow() if outer else ())}):
                 yield self._findings.statistics_not_finite(f"{reader_name(inward)}.{numbers[entry]}")
             if inward in feeds:
