@@ -33,13 +33,11 @@ def tiny_model(folder, family, **config_overrides):
     folder.mkdir(parents=True, exist_ok=True)
     config = tiny_config(family, **config_overrides)
     architecture = describe(config)
-    tensors = {name: _random(name, shape, architecture) for name, shape in _shapes(architecture).items()}
+    tensors = {name: _stored(name, shape, architecture) for name, shape in _shapes(architecture).items()}
     tensors = _as_published(tensors, config)
     if "vision_config" in config:
-        tensors |= {name: _random(name, shape, architecture) for name, shape in _vision_shapes(config).items()}
-    dtype = getattr(torch, architecture.dtype)
-    stored = {name: tensor.to(torch.float32 if "e_score" in name else dtype) for name, tensor in tensors.items()}
-    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+        tensors |= {name: _stored(name, shape, architecture) for name, shape in _vision_shapes(config).items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     write_tokenizer(folder, config["model_type"])
     return folder
@@ -57,6 +55,10 @@ def _shapes(architecture):
         block = architecture.block_shapes(index) | (predictor if index in architecture.predictors else {})
         shapes |= {f"{architecture.block_path(index)}.{name}": shape for name, shape in block.items()}
     return shapes
+
+
+def _stored(name, shape, architecture):
+    return _random(name, shape, architecture).to(getattr(torch, "float32" if "e_score" in name else architecture.dtype))
 
 
 def _random(name, shape, architecture):
