@@ -4,6 +4,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
 from PyInstaller.utils.hooks import collect_data_files, copy_metadata
 
 here = Path(SPECPATH)
@@ -14,10 +15,11 @@ ours = [
     for folder in ("app", "core", "kernels", "resources")
     for path in (root / folder).rglob("*.py")
 ]
-optional = ["triton"] if find_spec("triton") and __import__("torch").version.cuda else []
+optional = ["triton"] if find_spec("triton") and torch.version.cuda else []
 # transformers finds its models by reading its own source tree, so that is shipped as it is, and not analysed.
 datas = [(str(root / "resources"), "bitlathe/resources"), *collect_data_files("transformers", include_py_files=True)]
 datas += collect_data_files("datasets", include_py_files=True)
+datas += collect_data_files("kernels")  # PyPI's, which transformers imports
 for package in ("bitlathe", *optional):
     datas += copy_metadata(package, recursive=True)
 
@@ -26,7 +28,7 @@ analysis = Analysis(
     pathex=[str(root / "packaging" / "src")],
     hiddenimports=[*ours, *optional],
     datas=datas,
-    excludes=["transformers.models", "tkinter", "pytest", "hypothesis", "mypy", *([] if optional else ["triton"])],
+    excludes=["transformers.models", "tkinter", "matplotlib", "pytest", "hypothesis", "mypy", *([] if optional else ["triton"])],
     module_collection_mode={"transformers": "py", "datasets": "py", "bitlathe.kernels": "py"},  # Triton reads source
 )
 icon = None if sys.platform == "linux" else os.environ["BITLATHE_ICON"]
