@@ -1,6 +1,7 @@
 """Where the arithmetic runs, and in which precision."""
 
 import ctypes
+import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -62,6 +63,9 @@ def tuned(threads: int) -> Iterator[None]:
     matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = torch.get_num_threads(), matmul.fp32_precision
     torch.set_num_threads(threads)
+    # Experts make matmuls of ever new shapes, and by default oneDNN keeps buffers for the last 1024 of them.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     # This routes float32 through oneDNN, twice as fast on AMD. Only some processors then really drop bits.
     matmul.fp32_precision = "bf16"
     probe = torch.full((64, 64), 1 + 2**-12, device="cpu")
