@@ -21,12 +21,16 @@ BLOCKS = 6
 def case(request, tmp_path_factory):
     """A model, a method, and a test that an export is as good as one worker's."""
     (family, method), folder = request.param, tmp_path_factory.mktemp("alone")
-    model = tiny_model(folder / "model", family, num_hidden_layers=BLOCKS)
+    # With every expert chosen, a few flipped routes cannot swamp so small a model's KL.
+    experts = {"num_experts_per_tok": 4, "n_routed_experts": 4} if family == "deepseek_v2" else {}
+    model = tiny_model(folder / "model", family, num_hidden_layers=BLOCKS, **experts)
     settings = {"method": method, "samples": 48}
     alone = run_small(model, folder / "out", eval=True, **settings)
 
     def as_good(export):
-        return bitlathe.evaluate(export, model)["kl"] == pytest.approx(alone[-1].scores.kl, rel=0.05)
+        kl = bitlathe.evaluate(export, model)["kl"]
+        print(f"KL {kl:.6f}; one worker's {alone[-1].scores.kl:.6f}")
+        return kl == pytest.approx(alone[-1].scores.kl, rel=0.05)
 
     return model, settings, of_type(alone, "layer"), as_good
 
