@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import shutil
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
@@ -20,7 +21,7 @@ from bitlathe.core.models.checkpoint import Checkpoint
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.source import fetch_model, read_config, refuse_quantized
 from bitlathe.core.models.tokenizer import load_tokenizer
-from bitlathe.core.planning.budget import describe_bytes, run_budget
+from bitlathe.core.planning.budget import run_budget
 from bitlathe.core.planning.carried import local_headers
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.planner import make_plan
@@ -165,14 +166,10 @@ def _too_long(architecture: Architecture, length: int) -> Iterator[Finding]:
 
 
 def _short_of_room(job: Job, plan: Plan, device: torch.device) -> Iterator[Finding]:
-    """Estimates only warn: a run that fills the disk keeps its finished blocks."""
     budget, work = run_budget(plan, job if job.needs_calibration else None), work_folder(job.output)
     disk = shutil.disk_usage(next(folder for folder in work.parents if folder.exists())).free
-    needs = [("memory", budget.memory_bytes, free_memory(device)), ("disk", budget.disk_bytes, disk)]
-    for what, needed, free in needs[: 1 if work.exists() else 2]:
-        if needed > free:
-            message = f"The run needs about {describe_bytes(needed)} of {what}, and {describe_bytes(free)} is free."
-            yield Finding(code=f"low-{what}", severity="warning", message=message, advice=f"Free some {what}.")
+    # A run that resumes has taken some of its room already.
+    return budget.shortages(free_memory(device), math.inf if work.exists() else disk)
 
 
 def digest(values: Sequence[object]) -> str:

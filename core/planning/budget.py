@@ -1,17 +1,18 @@
 """What an export weighs, on disk and on each serving GPU, and what the run that makes it needs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from bitlathe.core.events import Finding
 from bitlathe.core.formats.layout import stored_bytes, stored_tensors
 from bitlathe.core.formats.scheme import Scheme
 from bitlathe.core.models.architecture import Architecture, Shapes
 from bitlathe.core.models.description import Block
 from bitlathe.core.planning.server import Server
 from bitlathe.core.planning.units import Unit, row_extents
-from bitlathe.core.project.settings import Sampling
+from bitlathe.core.project.settings import Job, Sampling
 
 if TYPE_CHECKING:
     from bitlathe.core.planning.plan import Plan
@@ -30,8 +31,18 @@ class RunBudget:
     memory_bytes: int  # the peak, on the device that computes
     disk_bytes: int  # free space needed beside the output, the export included
 
+    def shortages(self, memory: float, disk: float) -> Iterator[Finding]:
+        """Against what is free. Estimates only warn: a run that fills the disk keeps its finished blocks."""
+        for what, needed, free, advice, setting in (
+            ("memory", self.memory_bytes, memory, "Close other programs, or use a larger machine.", "device"),
+            ("disk", self.disk_bytes, disk, "Make room, or choose an output on another disk.", "output"),
+        ):
+            if needed > free:
+                message = f"The run needs about {describe_bytes(needed)} of {what}, and {describe_bytes(free)} is free."
+                yield Finding(code=f"low-{what}", severity="warning", message=message, advice=advice, setting=setting)
 
-def describe_bytes(count: int, *, signed: bool = False) -> str:
+
+def describe_bytes(count: float, *, signed: bool = False) -> str:
     scale, unit = next(((10**n, u) for n, u in ((12, "TB"), (9, "GB"), (6, "MB")) if abs(count) >= 10**n), (1000, "kB"))
     return f"{count / scale:{'+' if signed else ''}.{2 if abs(count) < 10 * scale else 1}f} {unit}"
 
@@ -98,6 +109,9 @@ def run_budget(plan: "Plan", sampling: Sampling | None) -> RunBudget:
     peak = max(2 * table, *(_block_memory(block, plan.scheme, sampling is not None) for block in blocks))
     copies = 3 if any(block.experts for block in blocks) else 2  # before and after a block, and the routed tokens
     states = copies * PLAIN * hidden * sampling.samples * sampling.seq_len if sampling else 0
+    if isinstance(sampling, Job) and sampling.method == "best":  # a quantized twin of the block, and of its states
+        states *= 2
+        peak += PLAIN * max(map(_parameters, blocks))
     if sampling and plan.target.fitted:  # measuring keeps every block's input, and is over before the export grows
         tokens = min(MEASURED_TOKENS, sampling.samples * sampling.seq_len)
         states = max(states, (len(architecture.blocks) + 4) * PLAIN * hidden * tokens - plan.size_bytes)

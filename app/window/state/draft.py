@@ -11,7 +11,7 @@ from bitlathe.core.errors import Refused
 from bitlathe.core.events import Finding
 from bitlathe.core.formats.layout import is_quantized
 from bitlathe.core.models.architecture import Architecture, describe
-from bitlathe.core.planning.budget import RunBudget, describe_bytes, run_budget
+from bitlathe.core.planning.budget import RunBudget, run_budget
 from bitlathe.core.planning.grid import PlanGrid, plan_grid
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.planner import make_plan
@@ -139,24 +139,8 @@ class Draft:
         if self.model and self.plan and self.budget:
             yield from self.plan.findings
             yield from self.samples.findings if self.samples else ()
-            yield from self._estimates(self.budget)
+            yield from self.budget.shortages(self.free_memory, self.free_disk)
             try:
                 check_output(self.job.output, self.model.folder, self.job.overwrite)
             except Refused as error:
                 yield Finding(code="output", severity="error", message=str(error), setting="output")
-
-    def _estimates(self, budget: RunBudget) -> Iterator[Finding]:
-        """Estimates warn; only certainties block."""
-        for what, needed, free, advice, setting in (
-            (
-                "memory",
-                budget.memory_bytes,
-                self.free_memory,
-                "Close other programs, or use a larger machine.",
-                "device",
-            ),
-            ("disk", budget.disk_bytes, self.free_disk, "Make room, or choose an output on another disk.", "output"),
-        ):
-            if needed > free:
-                message = f"The run needs about {describe_bytes(needed)} of {what}, and {describe_bytes(free)} is free."
-                yield Finding(code=f"low-{what}", severity="warning", message=message, advice=advice, setting=setting)

@@ -9,10 +9,10 @@ from tiny import tiny_model
 
 from bitlathe.core.models.architecture import describe
 from bitlathe.core.models.source import read_config
-from bitlathe.core.planning.budget import run_budget
+from bitlathe.core.planning.budget import RunBudget, run_budget
 from bitlathe.core.planning.carried import local_headers
 from bitlathe.core.planning.planner import make_plan
-from bitlathe.core.project.settings import Sampling, Target
+from bitlathe.core.project.settings import Job, Sampling, Target
 
 MISALIGNED = {"intermediate_size": 320, "moe_intermediate_size": 192}
 
@@ -57,3 +57,13 @@ def test_memory_follows_the_block_and_disk_the_samples():
     )
     assert run_budget(many, long).disk_bytes - many.size_bytes == 2 * (128 * 512 * 4096 * 2)
     assert run_budget(many, None).disk_bytes == many.size_bytes
+    best = run_budget(many, Job(model="model", output="out", method="best"))
+    assert best.disk_bytes - many.size_bytes == 4 * (128 * 512 * 4096 * 2)
+    assert best.memory_bytes > run_budget(many, long).memory_bytes
+
+
+def test_only_what_is_short_is_warned_of():
+    budget = RunBudget(memory_bytes=2 * 10**9, disk_bytes=5 * 10**9)
+    assert not list(budget.shortages(2 * 10**9, 5 * 10**9))
+    (short,) = budget.shortages(3 * 10**9, 10**9)
+    assert (short.code, short.message) == ("low-disk", "The run needs about 5.00 GB of disk, and 1.00 GB is free.")
