@@ -35,6 +35,14 @@ class Team:
     def mine(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 
+    def my_share(self, costs: Sequence[float]) -> list[int]:
+        """Which of these tasks are this worker's: the dearest goes first, each to whoever has least so far."""
+        loads, owners = [0.0] * self.size, {}
+        for task in sorted(range(len(costs)), key=lambda task: -costs[task]):
+            owners[task] = loads.index(min(loads))
+            loads[owners[task]] += costs[task]
+        return sorted(task for task, owner in owners.items() if owner == self.rank)
+
     def collect(self, value: T) -> list[T]:
         """Every worker's value, on every worker."""
         if self.size == 1:

@@ -14,12 +14,12 @@ from bitlathe.core.formats.fp8.rounding import round_unit
 from bitlathe.core.formats.scheme import Grid
 from bitlathe.core.formats.weights import IntWeight, QuantizedWeight
 from bitlathe.core.methods.awq import Curve, search_scales
+from bitlathe.core.methods.correction import corrections
 from bitlathe.core.methods.findings import BlockFindings
 from bitlathe.core.methods.grids import round_to_nearest
 from bitlathe.core.methods.losses import relative_errors
 from bitlathe.core.methods.metric import damped, damping_for, factor
 from bitlathe.core.methods.mixed import solve_mixed
-from bitlathe.core.methods.refit import corrections
 from bitlathe.core.methods.scaled import ScaledBlock, for_expert, source_rows
 from bitlathe.core.methods.solver import Method
 from bitlathe.core.methods.statistics import Statistics
@@ -147,7 +147,7 @@ class BlockSolver:
         self, patterns: list[str], batch: list[Targets], statistics: Statistics | None
     ) -> tuple[list[list[QuantizedWeight]], Sequence[float | None]]:
         """Where the statistics show a drift, the targets in `batch` are first moved to make up for it."""
-        metric = None
+        metric, known = None, statistics.outputs if statistics else {}
         if statistics:
             metric = damped(statistics)
             if drift := statistics.drift:
@@ -169,7 +169,8 @@ class BlockSolver:
             by_pattern += (solve_mixed(stacked([name]), factored, self._mixes[name]) for name in patterns)
         else:
             for grid, alike in ((grid, [*names]) for grid, names in groupby(patterns, self._grids.get) if grid):
-                solved, extras = self._method.solve(stacked(alike), metric, grid)
+                outputs = [tile for name in alike for tile in self._scaled.output_metric(name, known.get(name, ()))]
+                solved, extras = self._method.solve(stacked(alike), metric, grid, outputs)
                 by_pattern += _unstacked(solved, [self._linears[name].rows for name in alike])
         return [list(weights) for weights in zip(*by_pattern, strict=True)], extras
 

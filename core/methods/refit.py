@@ -1,20 +1,20 @@
 """The `best` method's further passes: fit each linear, on the quantized model's inputs, to the original's outputs."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bitlathe.core.methods.metric import diagonal
+from bitlathe.core.methods.correction import tamed
 from bitlathe.core.methods.observe import columns_of, reader_of, spill_path
 from bitlathe.core.methods.routing import Spill
-from bitlathe.core.methods.statistics import Accumulator, Drift, Statistics
-from bitlathe.core.models.description import EXPERT, Feed
+from bitlathe.core.methods.sensitivity import Sensitivity
+from bitlathe.core.methods.statistics import Accumulator
+from bitlathe.core.models.description import EXPERT, Block, Feed, Linear
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.states import Batch, States
-
-STRENGTH = 0.5  # a full correction fits the calibration text at the cost of other text
 
 
 def quantized_twin(states: States) -> States:
@@ -22,19 +22,17 @@ def quantized_twin(states: States) -> States:
     return replace(states, path=states.path.with_name(f"{states.path.name}.quantized"))
 
 
-def corrections(statistics: Statistics, drift: Drift, metric: Tensor) -> Tensor:
-    """The ridge regression of the drift on the input, [batch, drift's width, columns]. `metric` is the damped H."""
-    lower, failures = torch.linalg.cholesky_ex(metric)
-    size = diagonal(statistics.moments).mean(-1).clamp(min=1e-30)[:, None, None]
-    fitted = torch.cholesky_solve((drift.cross / size).mT, lower).mT
-    # Pure noise would be "explained" in the proportion columns / tokens; only what exceeds that is believed.
-    chance = torch.tensor([metric.shape[-1] / max(tokens, 1) for tokens in statistics.tokens], device=metric.device)
-    belief = (1 - chance[:, None] * drift.energy / (fitted * drift.cross).sum(-1).clamp(min=1e-30)).clamp(0, 1)
-    return fitted.mul_(STRENGTH * belief[..., None] * (failures == 0)[:, None, None]).nan_to_num_(0, 0, 0)
-
-
 class _FarEnough(Exception):
     """The rest of the block is not needed."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One worker's part of what is known of a feed."""
+
+    sums: Accumulator | None  # where a linear other than a routed expert reads it
+    spill: Spill | None  # where routed experts do
+    sensitivity: Sensitivity | None  # where it leads into attention
 
 
 @dataclass(frozen=True)
@@ -46,49 +44,85 @@ class Comparison:
     original: nn.Module
     states: States
 
+    @property
+    def _description(self) -> Block:
+        return self.network.architecture.blocks[self.index]
+
     def writes_residual(self, feed: Feed) -> bool:
         """Whether the feed's reader adds straight to the residual stream, and so can make up for all drift in it."""
-        architecture = self.network.architecture
-        reader = next(each for each in architecture.blocks[self.index].linears if each.name == feed.readers[0])
-        return reader.split == "columns" and reader.kind != "shared" and not architecture.family.norms_outputs
+        reader = self._readers(feed)[0]
+        family = self.network.architecture.family
+        return reader.split == "columns" and reader.kind != "shared" and not family.norms_outputs
 
-    def measure(self, feed: Feed, current: nn.Module, tokens: int) -> tuple[Accumulator | None, Spill | None]:
+    def enters_attention(self, feed: Feed) -> bool:
+        reader = self._readers(feed)[0]
+        return reader.kind == "attention" and reader.split != "columns"
+
+    def measure(self, feed: Feed, current: nn.Module, tokens: int) -> Measured:
         """The quantized model's inputs at `feed`, with their drift: summed, and spilled where experts read them."""
-        network, description = self.network, self.network.architecture.blocks[self.index]
+        network, description = self.network, self._description
         of_output, columns = self.writes_residual(feed), columns_of(description, feed)
         sums = spill = None
         if any(EXPERT not in reader for reader in feed.readers):
             sums = Accumulator(columns, network.device, self.states.width if of_output else columns)
         if description.experts and EXPERT in feed.readers[0]:
             spill = Spill(spill_path(self.states), description.experts, "output" if of_output else "input")
+        sensitivity = Sensitivity(self._readers(feed), network.device) if self.enters_attention(feed) else None
         streams = (each.batches(tokens, network.device) for each in (self.states, quantized_twin(self.states)))
         for wanted, actual in zip(*streams, strict=True):
             (inputs, *routing), reached = self._run(feed, current, actual)
-            drift = self._run(feed, self.original, wanted)[1] - reached
+            drift = tamed(self._run(feed, self.original, wanted)[1] - reached)
+            weights = self._token_weights(feed, wanted, sensitivity) if sensitivity else None
             if of_output:
                 drift /= network.architecture.config.get("residual_multiplier", 1.0)
             if sums:
-                sums.add(inputs, None, drift)
+                sums.add(inputs, weights, drift)
             if spill:
                 spill.add(inputs, routing[0], routing[1], drift)
-        return sums, spill
+        return Measured(sums, spill, sensitivity)
+
+    def _readers(self, feed: Feed) -> list[Linear]:
+        return [each for each in self._description.linears if each.name in feed.readers]
 
     def _run(self, feed: Feed, block: nn.Module, batch: Batch) -> tuple[list[Tensor], Tensor]:
         """The reader's arguments, and what is compared: the residual stream that it writes, or else its input."""
-        feeds = self.network.architecture.blocks[self.index].feeds
         reader = reader_of(self.network, block, feed)
-        later_norms = [each.source for each in feeds[feeds.index(feed) + 1 :] if each.rows is None]
-        stops = [block.get_submodule(name) for name in later_norms[:1]] if self.writes_residual(feed) else [reader]
         arguments: list[Tensor] = []
+        with reader.register_forward_pre_hook(lambda _, inputs: arguments.extend(inputs)):
+            reached = self._until(self._next_norm(feed, block) if self.writes_residual(feed) else reader, block, batch)
+        return [batch.real(each) for each in arguments], reached
+
+    def _token_weights(self, feed: Feed, batch: Batch, sensitivity: Sensitivity) -> Tensor:
+        modules = {name: self.original.get_submodule(self.network.module_path(name)) for name in feed.readers}
+        outputs: dict[nn.Module, Tensor] = {}
+
+        def keep(module: nn.Module, _inputs: object, output: Tensor) -> None:
+            outputs[module] = output.requires_grad_()
+
+        # The fused kernels' backward passes add in no fixed order, so two runs would differ.
+        with ExitStack() as hooks, torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            for module in modules.values():
+                hooks.enter_context(module.register_forward_hook(keep))
+            residual = self._until(self._next_norm(feed, self.original), self.original, batch)
+            wanted = [outputs[module] for module in modules.values()]
+            gradients = torch.autograd.grad(residual, wanted, sensitivity.probe(residual.detach()))
+        weights = {name: module.get_parameter("weight") for name, module in modules.items()}
+        return sensitivity.add(dict(zip(modules, map(batch.real, gradients), strict=True)), weights)
+
+    def _next_norm(self, feed: Feed, block: nn.Module) -> nn.Module | None:
+        """What first reads the residual stream once this feed has reached it; None: the next block."""
+        feeds = self._description.feeds
+        later = (each for each in feeds[feeds.index(feed) + 1 :] if not self.enters_attention(each))
+        return next((block.get_submodule(each.source) for each in later if each.rows is None), None)
+
+    def _until(self, last: nn.Module | None, block: nn.Module, batch: Batch) -> Tensor:
+        """The input of `last`, or with None the block's output."""
         reached: list[Tensor] = []
 
         def stop(_module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             reached.append(inputs[0])
             raise _FarEnough
 
-        with ExitStack() as hooks, suppress(_FarEnough):
-            hooks.enter_context(reader.register_forward_pre_hook(lambda _, inputs: arguments.extend(inputs)))
-            for module in stops:
-                hooks.enter_context(module.register_forward_pre_hook(stop))
+        with nullcontext() if last is None else last.register_forward_pre_hook(stop), suppress(_FarEnough):
             reached.append(self.network.run_block(self.index, block, batch.hidden))
-        return [batch.real(each) for each in arguments], batch.real(reached[0])
+        return batch.real(reached[0])

@@ -1,6 +1,6 @@
 """A block's weights with AWQ's scales folded in, such that the block computes what it did before."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -41,6 +41,13 @@ class ScaledBlock:
 
     def column_scales(self, module: str) -> Tensor | None:
         return self._columns.get(_pattern(module), self._columns.get(module))
+
+    def output_metric(self, module: str, tiles: Sequence[Tensor]) -> list[Tensor]:
+        """Tiles along the diagonal of a metric on this module's outputs, as they apply to its scaled rows."""
+        if not tiles or module not in self._rows:
+            return [*tiles]
+        divisors = self._rows[module].split([len(tile) for tile in tiles])
+        return [tile * each * each[:, None] for tile, each in zip(tiles, divisors, strict=True)]
 
     def weight(self, module: str, instead: Tensor | None = None) -> Tensor:
         """A fresh, scaled float32 copy of this module's weight, or of one that is to stand `instead` of it."""

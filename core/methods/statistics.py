@@ -1,7 +1,7 @@
 """All that the searches know of the calibration data: for each input X, its second moment H = XᵀX / tokens."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ class Drift:
     """How D, the original model's values less the quantized model's, goes with the quantized model's X."""
 
     cross: Tensor  # DᵀX / tokens, [batch, D's width, columns]
-    energy: Tensor  # the mean of D², [batch, D's width]
+    noise: Tensor  # the same with half of the tokens negated, which leaves what chance put there
     of_output: bool  # D is a difference in what the linear adds to the residual stream; else in its input
 
 
@@ -29,6 +29,7 @@ class Statistics:
     tokens: tuple[int, ...]
     peaks: Tensor  # [batch], the largest magnitude seen
     drift: Drift | None = None
+    outputs: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)  # by reader, the tiles of its G
 
     def without_overflow(self) -> list[int]:
         """Replace each H that is not finite by the identity, in place, and say which."""
@@ -36,7 +37,7 @@ class Statistics:
         for entry in broken:
             self.moments[entry].zero_().diagonal().fill_(1)
             if self.drift:
-                self.drift.cross[entry] = 0
+                self.drift.cross[entry] = self.drift.noise[entry] = 0
         return broken
 
 
@@ -45,8 +46,7 @@ class Accumulator:
 
     def __init__(self, columns: int, device: torch.device, drift_width: int = 0) -> None:
         self.total = torch.zeros(columns, columns, device=device)
-        self.cross = torch.zeros(drift_width, columns, device=device)
-        self.energy = torch.zeros(drift_width, device=device)
+        self.cross = torch.zeros(2, drift_width, columns, device=device)  # for each half of the tokens
         self.peak = torch.zeros((), device=device)
         self.tokens = 0
         self._rows: list[Tensor] = []
@@ -69,9 +69,9 @@ class Accumulator:
             rows = _joined(self._rows)
             add_gram(self.total, rows)
             if self._drifts:
-                drift = _joined(self._drifts)
-                self.cross += drift.T @ rows
-                self.energy += drift.square().sum(0, dtype=torch.float32)
+                halves = zip(self.cross, _joined(self._drifts).tensor_split(2), rows.tensor_split(2), strict=True)
+                for total, drift, inputs in halves:
+                    total += drift.T @ inputs
         self._rows, self._drifts = [], []
 
     def merge(self, team: Team) -> "Accumulator":
@@ -81,7 +81,7 @@ class Accumulator:
             tokens, peaks = zip(*team.collect((self.tokens, self.peak.item())), strict=True)
             self.tokens = sum(tokens)
             self.peak.fill_(max(peaks))
-            for total in (self.total, self.cross, self.energy):
+            for total in (self.total, self.cross):
                 if total.numel():
                     team.add_up(total)
         return self
@@ -92,9 +92,9 @@ def statistics_of(sums: Sequence[Accumulator], drift_of_output: bool = False) ->
         each.flush()
     moments = torch.stack([mirrored(each.total).div_(max(each.tokens, 1)) for each in sums])
     drift = None
-    if len(sums[0].energy):
-        cross = torch.stack([each.cross / max(each.tokens, 1) for each in sums])
-        drift = Drift(cross, torch.stack([each.energy / max(each.tokens, 1) for each in sums]), drift_of_output)
+    if sums[0].cross.numel():
+        first, second = torch.stack([each.cross / max(each.tokens, 1) for each in sums]).unbind(1)
+        drift = Drift(first + second, first - second, drift_of_output)
     return Statistics(moments, tuple(each.tokens for each in sums), torch.stack([each.peak for each in sums]), drift)
 
 

@@ -1,7 +1,7 @@
 """One step of a run: calibrate a block and quantize it, working round NaNs and a full device where that is safe."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -21,7 +21,7 @@ from bitlathe.core.methods.refit import Comparison, quantized_twin
 from bitlathe.core.methods.routing import RoutedTokens, Spill
 from bitlathe.core.methods.solver import Method
 from bitlathe.core.methods.statistics import Statistics, statistics_of
-from bitlathe.core.models.description import EXPERT, Feed
+from bitlathe.core.models.description import EXPERT, Feed, Linear
 from bitlathe.core.models.experts import Expert, RoutedExperts
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.states import States, advanced
@@ -30,6 +30,7 @@ from bitlathe.core.project.workfolder import Batching
 from bitlathe.core.team import Team
 
 FLOAT16_MAX = 65504
+SOLVE_TOKENS_PER_COLUMN = 6  # an expert's solve takes about as long as the statistics of this many tokens
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Step:
         self._weights = {name: tensor.to(engine.network.device, non_blocking=True) for name, tensor in weights.items()}
         self._solver = BlockSolver(engine.plan, index, engine.method, self._weights, engine.dtype)
         self._feeds = [feed for feed in self._description.feeds if self._solver.quantizes(feed)]
+        self._overflowed: set[Feed] = set()
         self._down = next((each for each in self._description.linears[::-1] if each.kind == "expert"), None)
 
     def run(self, states: States | None, path: Path) -> Iterator[Event | BlockResult]:
@@ -80,12 +82,14 @@ class Step:
             statistics = {feed: statistics_of([observed.sums.pop(feed).merge(self._team)]) for feed in [*observed.sums]}
             yield from self._check(statistics, routed)
             # Every scale first: a linear's rows are divided by the scales of what it feeds.
-            for feed in self._team.mine([*statistics]):
+            comparison = Comparison(self._network, self._index, block, states)
+            early = [feed for feed in statistics if not (self._method.refits and comparison.enters_attention(feed))]
+            for feed in self._team.mine(early):
                 self._solver.scale(feed, statistics[feed])
             self._solver.share(self._team)
             if self._method.refits:
                 statistics.clear()
-                yield from self._refit(Comparison(self._network, self._index, block, states), path)
+                yield from self._refit(comparison, path)
             else:
                 yield from self._solve(self._feeds, statistics, block, routed)
         yield from self._team.merged(self._fallbacks.new(self._network.device))
@@ -120,11 +124,15 @@ class Step:
         current = comparison.original
         # Routed experts last, as they make up for all the drift that is left.
         for feed in sorted(self._feeds, key=lambda feed: EXPERT in feed.source):
-            sums, spill = yield from self._rationing.over_samples(states, partial(comparison.measure, feed, current))
-            statistics = (
-                {feed: statistics_of([sums.merge(self._team)], comparison.writes_residual(feed))} if sums else {}
-            )
+            measured = yield from self._rationing.over_samples(states, partial(comparison.measure, feed, current))
+            statistics, spill = {}, measured.spill
+            if measured.sums:
+                statistics[feed] = statistics_of([measured.sums.merge(self._team)], comparison.writes_residual(feed))
             yield from self._check(statistics, None)
+            if measured.sensitivity:
+                statistics[feed] = replace(statistics[feed], outputs=measured.sensitivity.merge(self._team))
+                if self._team.leads:
+                    self._solver.scale(feed, statistics[feed])
             solved = set(self._solver.quantized)
             yield from self._solve([feed], statistics, current, self._routed(spill))
             self._solver.share(self._team)
@@ -138,7 +146,8 @@ class Step:
 
     def _check(self, statistics: Mapping[Feed, Statistics], routed: RoutedTokens | None) -> Iterator[Event]:
         for feed, each in statistics.items():
-            if each.without_overflow():
+            if each.without_overflow() and feed not in self._overflowed:
+                self._overflowed.add(feed)
                 yield self._findings.statistics_not_finite(reader_name(feed))
         columns = max(self._down.rows, self._down.columns) if self._down else 0
         if routed and min(routed.counts) < columns and (feeds := _of_experts(self._feeds)):
@@ -159,9 +168,14 @@ class Step:
                 yield from self._solver.solve(feed, statistics.pop(feed, None))
             if self._down and (routed_feeds := _of_experts(feeds)):
                 solve = partial(self._solve_experts, routed_feeds, block, routed)
-                yield from self._rationing.over_experts(self._team.mine(range(self._down.count)), self._down, solve)
+                yield from self._rationing.over_experts(self._my_experts(self._down, routed), self._down, solve)
 
         yield from self._team.merged(mine())
+
+    def _my_experts(self, down: Linear, routed: RoutedTokens | None) -> list[int]:
+        """Routers are far from even, and an expert's time goes on its tokens as much as on its solve."""
+        counts = routed.counts if routed else [0] * down.count
+        return self._team.my_share([SOLVE_TOKENS_PER_COLUMN * down.rows + count for count in counts])
 
     def _solve_experts(
         self, feeds: list[Feed], block: nn.Module | None, routed: RoutedTokens | None, numbers: Sequence[int]

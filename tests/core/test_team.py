@@ -6,6 +6,8 @@ import sys
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from runs import findings, of_type, run_small, run_until_block, small_job, start_quantize, wait_for_line
 from tiny import tiny_model
 
@@ -13,6 +15,7 @@ import bitlathe
 from bitlathe.core.errors import Refused, RunFailed
 from bitlathe.core.launch import _devices
 from bitlathe.core.pipeline import run
+from bitlathe.core.team import Team
 
 BLOCKS = 6
 
@@ -87,3 +90,11 @@ def test_each_worker_gets_a_gpu_of_its_own(monkeypatch, tmp_path):
     for device, workers in [("auto", 5), ("cuda:1", 2), ("cuda:1,cuda:1", 2), ("cpu,cuda:0", 2)]:
         with pytest.raises(Refused, match="a different GPU each"):
             _devices(small_job("model", tmp_path, device=device), workers)
+
+
+@given(st.lists(st.integers(1, 1000), min_size=1, max_size=40), st.integers(1, 8))
+def test_tasks_are_shared_once_each_and_evenly(costs, size):
+    shares = [Team(rank, size).my_share(costs) for rank in range(size)]
+    assert sorted(task for share in shares for task in share) == [*range(len(costs))]
+    loads = [sum(costs[task] for task in share) for share in shares]
+    assert max(loads) - min(loads) <= min(costs[task] for task in shares[loads.index(max(loads))])

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 
 from bitlathe.core.formats.scheme import Grid
 from bitlathe.core.methods.awq import search_scales
+from bitlathe.core.methods.correction import STRENGTH, corrections, tamed
 from bitlathe.core.methods.grids import round_to_nearest
 from bitlathe.core.methods.losses import relative_errors
 from bitlathe.core.methods.metric import damped, factor
-from bitlathe.core.methods.refit import STRENGTH, corrections
 from bitlathe.core.methods.solver import METHODS
 from bitlathe.core.methods.statistics import Accumulator, statistics_of
 
@@ -117,3 +117,16 @@ def test_a_drift_is_corrected_where_the_input_explains_it_and_not_where_it_is_no
     fitted = corrections(statistics, statistics.drift, damped(statistics))[0]
     assert (fitted[:8] - STRENGTH * cause).norm() < 0.1 * (STRENGTH * cause).norm()
     assert fitted[8:].norm() < 0.03 * fitted[:8].norm()
+
+
+def test_a_few_huge_drifts_do_not_spoil_the_correction():
+    torch.manual_seed(0)
+    inputs, cause = torch.randn(4000, 64), torch.randn(8, 64)
+    drift = inputs @ cause.T
+    drift[:8] = 1000 * drift.std()  # as at attention sinks
+
+    def miss(drift):
+        statistics = measured(inputs, drift)
+        return (corrections(statistics, statistics.drift, damped(statistics))[0] - STRENGTH * cause).norm()
+
+    assert miss(tamed(drift)) < 0.1 * (STRENGTH * cause).norm() < miss(drift)

@@ -1,0 +1,65 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bitlathe.core.formats.scheme import Grid
+from bitlathe.core.methods import two_sided
+from bitlathe.core.methods.grids import round_to_nearest
+from bitlathe.core.methods.scaled import ScaledBlock
+from bitlathe.core.methods.solver import METHODS
+from bitlathe.core.models.description import Feed, Rows
+
+GRID = Grid(4, 32, symmetric=False)
+
+
+def correlated(size):
+    samples = torch.randn(2000, size) + torch.randn(2000, size // 4 + 1) @ torch.randn(size // 4 + 1, size)
+    return samples.T @ samples / 2000
+
+
+def loss(weight, solved, tiles, metric):
+    error = (solved.dequantize() - weight)[0]
+    return (error.T @ torch.block_diag(*tiles) @ error @ metric[0]).trace()
+
+
+def test_rows_make_up_for_one_another():
+    torch.manual_seed(0)
+    weight, metric, tiles = torch.randn(1, 96, 64), correlated(64)[None], [correlated(64), correlated(32)]
+    alone, together = (METHODS["best"].solve(weight, metric, GRID, outputs)[0] for outputs in ((), tiles))
+    assert loss(weight, together, tiles, metric) < 0.6 * loss(weight, alone, tiles, metric)
+
+
+def test_each_stage_starts_from_the_dense_optimum_for_the_rows_that_are_left():
+    torch.manual_seed(0)
+    weight, tile, targets = torch.randn(1, 48, 32), correlated(48), []
+
+    def solve(target):
+        targets.append(target[0])
+        return round_to_nearest(target, GRID)
+
+    error = (two_sided.in_stages(weight, [tile], solve).dequantize() - weight)[0].double()
+    order, done, tile = tile.diagonal().argsort(descending=True), 0, tile.double()
+    for target in targets:
+        fixed, free = order[:done], order[done:]
+        optimum = weight[0, free] - torch.linalg.solve(tile[free][:, free], tile[free][:, fixed] @ error[fixed])
+        torch.testing.assert_close(target, optimum[: len(target)].float(), atol=1e-3, rtol=1e-3)
+        done += len(target)
+    assert done == 48 and len(targets) == two_sided.STAGES
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(0, 1000))
+def test_rows_that_do_not_interact_are_rounded_as_they_are_alone(sizes, seed):
+    torch.manual_seed(seed)
+    weight, tiles = torch.randn(1, sum(sizes), 32), [torch.rand(size).add(0.1).diag() for size in sizes]
+    solved = two_sided.in_stages(weight, tiles, lambda rows: round_to_nearest(rows, GRID))
+    assert solved.dequantize().equal(round_to_nearest(weight, GRID).dequantize())
+
+
+def test_an_error_in_scaled_rows_costs_what_it_does_in_the_original_block():
+    torch.manual_seed(0)
+    block = ScaledBlock({"v.weight": torch.randn(12, 8), "o.weight": torch.randn(8, 12)}, 0.0, torch.float32)
+    block.fold(Feed("v", ("o",), Rows(12)), torch.randn(12).exp())
+    tiles, error = [correlated(8), correlated(4)], torch.randn(12, 8)
+    unscaled = block.unscaled("v", error.clone())
+    expected = (unscaled.T @ torch.block_diag(*tiles) @ unscaled).trace()
+    torch.testing.assert_close((error.T @ torch.block_diag(*block.output_metric("v", tiles)) @ error).trace(), expected)
