@@ -1,11 +1,13 @@
-"""The floor for any calibrated method: start up, load the model and run the windows through it once, in bfloat16."""
+"""The floor for any calibrated method: start up, load the model and run the windows through it once."""
 
 import torch
 from task import TASK, quantizing
 from transformers import AutoModel
 from windows import windows
 
-blocks = AutoModel.from_pretrained(TASK.model, dtype=torch.bfloat16).to(TASK.device)
+# Emulated bfloat16 would make the floor slow, and every tool look fast.
+native = TASK.device != "cpu" or torch.cpu._is_avx512_bf16_supported()
+blocks = AutoModel.from_pretrained(TASK.model, dtype=torch.bfloat16 if native else torch.float32).to(TASK.device)
 batches = windows(TASK.model, TASK.calibration, TASK.samples, TASK.seq_len).split(2)
 with quantizing(), torch.inference_mode():
     for batch in batches:
