@@ -115,10 +115,11 @@ def first_states(prepared: Prepared, team: Team, path: Path, block: int = 0) -> 
 
 def _briefing(prepared: Prepared, team: Team, work: WorkFolder | None) -> tuple[Progress, Path]:
     """The leader's progress and folder, which every worker must see with the same inputs."""
+    inputs = None if work else prepared.fresh_progress().inputs  # hashed now, while the leader hashes its own
     progress, folder = next(filter(None, team.collect((work.progress, work.path) if work else None)))
     if not work and not (folder / STAGED_NAME).is_dir():
         raise Refused(f"{folder} is not visible here. Put the output on a file system that all machines share.")
-    if not work and progress.inputs != prepared.fresh_progress().inputs:
+    if not work and progress.inputs != inputs:
         raise Refused("The model, settings or calibration data differ from the first worker's. Give all the same.")
     if (dtype := getattr(torch, progress.dtype)) != prepared.network.dtype:
         prepared.network = Network(prepared.plan.architecture, prepared.network.device, dtype)
