@@ -12,6 +12,7 @@ from threading import Thread
 
 import torch
 
+from bitlathe.core.calibration.openings import openings
 from bitlathe.core.calibration.samples import draw_samples, scoring_samples
 from bitlathe.core.devices import MIB, choose_device, dtype_name, fast_dtype, free_memory
 from bitlathe.core.errors import Refused
@@ -104,6 +105,8 @@ def prepare(job: Job) -> Generator[Event, None, Prepared]:
             drawn = draw_samples(job, tokenizer)
             samples = sorted(drawn.ids, key=len, reverse=True)
             findings += [*drawn.findings, *_too_long(plan.source, len(samples[0]))]
+            if job.method == "best" and not job.fitted and any(block.experts for block in plan.source.blocks):
+                samples += openings(samples)
         if job.eval:
             scoring = scoring_samples(None, tokenizer, SCORING_WINDOWS, scoring_length(plan.source))
         check_vocabulary(plan.source, samples + scoring)

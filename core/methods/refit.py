@@ -71,7 +71,10 @@ class Comparison:
         streams = (each.batches(tokens, network.device) for each in (self.states, quantized_twin(self.states)))
         for wanted, actual in zip(*streams, strict=True):
             (inputs, *routing), reached = self._run(feed, current, actual)
-            drift = tamed(self._run(feed, self.original, wanted)[1] - reached)
+            drift = self._run(feed, self.original, wanted)[1] - reached
+            # One-token samples come last. They are all sinks, so their drift has no median to be cut to.
+            longer = len(drift) - actual.lengths.count(1)
+            drift[:longer], drift[longer:] = tamed(drift[:longer]), 0
             weights = self._token_weights(feed, wanted, sensitivity) if sensitivity else None
             if of_output:
                 drift /= network.architecture.config.get("residual_multiplier", 1.0)

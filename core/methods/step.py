@@ -105,14 +105,16 @@ class Step:
             attempt = partial(observe, network, self._index, block, states, path)
             observed = yield from self._rationing.over_samples(states, attempt)
             layer = observed.broken and first_broken_layer(network, self._index, block, states, observed.broken[0])
-            reports = self._team.collect((len(observed.broken), len(states.kept_lengths), observed.peak, layer))
-            broken, totals, peaks, layers = zip(*reports, strict=True)
+            # By tokens, or one-token samples would outvote the real ones.
+            margin = sum(states.kept_lengths) - 2 * sum(states.lengths[sample] for sample in observed.broken)
+            reports = self._team.collect((len(observed.broken), len(states.kept_lengths), margin, observed.peak, layer))
+            broken, totals, margins, peaks, layers = zip(*reports, strict=True)
             if not any(broken):
                 if max(peaks) > FLOAT16_MAX:
                     yield findings.large_activations(max(peaks))
                 return states, observed
             layer = next(name for count, name in zip(broken, layers, strict=True) if count)
-            alert = findings.broken_samples(layer, sum(broken), sum(totals), dropped=2 * sum(broken) <= sum(totals))
+            alert = findings.broken_samples(layer, sum(broken), sum(totals), dropped=sum(margins) >= 0)
             yield alert
             if alert.severity == "error":
                 raise RunFailed(f"{alert.module}: {alert.message} {alert.advice}")
