@@ -25,7 +25,7 @@ class Sensitivity:
         self._random = torch.Generator(device).manual_seed(0)
 
     def probe(self, residual: Tensor) -> Tensor:
-        """A gradient for the residual stream [tokens, hidden]. Errors count in proportion to a token's size."""
+        """A gradient for the residual stream [tokens, hidden]. An error counts relative to its token's size."""
         noise = torch.randn(residual.shape, generator=self._random, device=residual.device)
         return noise.div_(residual.float().norm(dim=-1, keepdim=True).clamp(min=1e-6)).to(residual.dtype)
 

@@ -5,9 +5,10 @@ from task import TASK, quantizing
 from transformers import AutoModel
 from windows import windows
 
+from bitlathe.core.devices import fast_dtype
+
 # Emulated bfloat16 would make the floor slow, and every tool look fast.
-native = TASK.device != "cpu" or torch.cpu._is_avx512_bf16_supported()
-blocks = AutoModel.from_pretrained(TASK.model, dtype=torch.bfloat16 if native else torch.float32).to(TASK.device)
+blocks = AutoModel.from_pretrained(TASK.model, dtype=fast_dtype(torch.device(TASK.device))).to(TASK.device)
 batches = windows(TASK.model, TASK.calibration, TASK.samples, TASK.seq_len).split(2)
 with quantizing(), torch.inference_mode():
     for batch in batches:
