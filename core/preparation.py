@@ -22,7 +22,7 @@ from bitlathe.core.models.checkpoint import Checkpoint
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.source import fetch_model, read_config, refuse_quantized
 from bitlathe.core.models.tokenizer import load_tokenizer
-from bitlathe.core.planning.budget import run_budget
+from bitlathe.core.planning.budget import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS, run_budget
 from bitlathe.core.planning.carried import local_headers
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.planner import make_plan
@@ -31,7 +31,6 @@ from bitlathe.core.project.settings import Job
 from bitlathe.core.project.workfolder import Batching, Inputs, Progress
 
 SCORING_WINDOWS, SCORING_LENGTH = 16, 512
-CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 2048, 16384
 CPU_EXPERT_BYTES = 192 * MIB  # larger batches leave the cache, and gain nothing
 
 
@@ -169,7 +168,7 @@ def _too_long(architecture: Architecture, length: int) -> Iterator[Finding]:
 
 
 def _short_of_room(job: Job, plan: Plan, device: torch.device) -> Iterator[Finding]:
-    budget, work = run_budget(plan, job if job.needs_calibration else None), work_folder(job.output)
+    budget, work = run_budget(plan, job if job.needs_calibration else None, job.method), work_folder(job.output)
     disk = shutil.disk_usage(next(folder for folder in work.parents if folder.exists())).free
     # A run that resumes has taken some of its room already.
     return budget.shortages(free_memory(device), math.inf if work.exists() else disk)

@@ -12,7 +12,7 @@ from bitlathe.core.models.architecture import Architecture, Shapes
 from bitlathe.core.models.description import Block
 from bitlathe.core.planning.server import Server
 from bitlathe.core.planning.units import Unit, row_extents
-from bitlathe.core.project.settings import Job, Sampling
+from bitlathe.core.project.settings import MethodName, Sampling
 
 if TYPE_CHECKING:
     from bitlathe.core.planning.plan import Plan
@@ -22,7 +22,9 @@ FLOAT32 = 4
 HEADER_ENTRY = 115  # a tensor's line in a safetensors header
 LIBRARIES = 600 << 20  # torch and transformers, before any weight is read
 MEASURED_TOKENS = 8192
+CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 2048, 16384  # of a micro-batch; a GPU halves its own until they fit
 EXPERT_BATCH = 1 << 30
+SCORE_COPIES = 3  # of the attention matrices: their values, and the gradients on both sides of the softmax
 MOMENT_COPIES, WEIGHT_COPIES = 4, 3  # the solver's, of the widest H and of the weights in hand
 
 
@@ -100,7 +102,7 @@ def gpu_bytes(architecture: Architecture, server: Server, units: Sequence[Unit])
     return total
 
 
-def run_budget(plan: "Plan", sampling: Sampling | None) -> RunBudget:
+def run_budget(plan: "Plan", sampling: Sampling | None, method: MethodName | None = None) -> RunBudget:
     """An estimate. `sampling` is None for a run that needs no calibration."""
     architecture = plan.architecture
     hidden = architecture.config.size("hidden_size")
@@ -109,9 +111,11 @@ def run_budget(plan: "Plan", sampling: Sampling | None) -> RunBudget:
     peak = max(2 * table, *(_block_memory(block, plan.scheme, sampling is not None) for block in blocks))
     copies = 3 if any(block.experts for block in blocks) else 2  # before and after a block, and the routed tokens
     states = copies * PLAIN * hidden * sampling.samples * sampling.seq_len if sampling else 0
-    if isinstance(sampling, Job) and sampling.method == "best":  # a quantized twin of the block, and of its states
+    if sampling and method == "best":  # a quantized twin of the block and of its states, and a backward pass
         states *= 2
-        peak += PLAIN * max(map(_parameters, blocks))
+        batch = max(sampling.seq_len, min(CPU_BATCH_TOKENS, sampling.samples * sampling.seq_len))
+        scores = FLOAT32 * architecture.config.size("num_attention_heads") * batch * sampling.seq_len
+        peak += PLAIN * max(map(_parameters, blocks)) + SCORE_COPIES * scores
     if sampling and plan.target.fitted:  # measuring keeps every block's input, and is over before the export grows
         tokens = min(MEASURED_TOKENS, sampling.samples * sampling.seq_len)
         states = max(states, (len(architecture.blocks) + 4) * PLAIN * hidden * tokens - plan.size_bytes)

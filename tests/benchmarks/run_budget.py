@@ -20,24 +20,27 @@ from bitlathe.core.planning.planner import make_plan
 from bitlathe.core.project.settings import Sampling, Target
 
 COMMON = {"num_hidden_layers": 1, "hidden_size": 1024, "num_attention_heads": 8, "head_dim": 128}
-CASES = {
-    "llama": {"intermediate_size": 6144},
-    "mixtral": {"intermediate_size": 1024, "num_local_experts": 16},
-}
-SAMPLING = Sampling(samples=8, seq_len=128)
+SHORT, LONG = Sampling(samples=8, seq_len=128), Sampling(samples=2, seq_len=4096)
+CASES = [
+    ("llama", {"intermediate_size": 6144}, SHORT, "awq+gptq"),
+    ("mixtral", {"intermediate_size": 1024, "num_local_experts": 16}, SHORT, "awq+gptq"),
+    ("llama", {"intermediate_size": 1024}, LONG, "best"),
+]
 
 
-def peak(source, folder):
-    events = folder / "events.jsonl"
-    options = f"--samples {SAMPLING.samples} --seq-len {SAMPLING.seq_len} --no-eval --device cpu --threads 1".split()
+def peak(source, folder, sampling, method):
+    events, text = folder / "events.jsonl", folder / "text.txt"
+    text.write_text(" ".join(map(str, range(10_000))))  # the starter text's samples are too short for LONG
+    options = f"--samples {sampling.samples} --seq-len {sampling.seq_len} --no-eval --device cpu --threads 1".split()
     command = [sys.executable, "-m", "bitlathe", "quantize", source, "-o", folder / "out", "--events", events, *options]
-    subprocess.run(command, check=True, capture_output=True)
+    subprocess.run([*command, "--method", method, "--calibration", text], check=True, capture_output=True)
     logged = map(parse_event, events.read_bytes().splitlines())
     return max(event.memory_bytes for event in logged if isinstance(event, BlockDone))
 
 
-for family, sizes in CASES.items():
+for family, sizes, sampling, method in CASES:
     with tempfile.TemporaryDirectory() as scratch:
         source = tiny_model(Path(scratch, "source"), family, **COMMON, **sizes)
-        estimate = run_budget(make_plan(describe(read_config(str(source))), Target()), SAMPLING).memory_bytes
-        print(f"{family}: estimated {describe_bytes(estimate)}, measured {describe_bytes(peak(source, Path(scratch)))}")
+        estimate = run_budget(make_plan(describe(read_config(str(source))), Target()), sampling, method).memory_bytes
+        measured = peak(source, Path(scratch), sampling, method)
+        print(f"{family}, {method}: estimated {describe_bytes(estimate)}, measured {describe_bytes(measured)}")

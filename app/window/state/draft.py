@@ -106,7 +106,8 @@ class Draft:
 
     @cached_property
     def budget(self) -> RunBudget | None:
-        return run_budget(self.plan, self.job if self.job.needs_calibration else None) if self.plan else None
+        job = self.job
+        return run_budget(self.plan, job if job.needs_calibration else None, job.method) if self.plan else None
 
     @property
     def gpu(self) -> Gpu | None:

@@ -12,7 +12,7 @@ from bitlathe.core.models.source import read_config
 from bitlathe.core.planning.budget import RunBudget, run_budget
 from bitlathe.core.planning.carried import local_headers
 from bitlathe.core.planning.planner import make_plan
-from bitlathe.core.project.settings import Job, Sampling, Target
+from bitlathe.core.project.settings import Sampling, Target
 
 MISALIGNED = {"intermediate_size": 320, "moe_intermediate_size": 192}
 
@@ -57,9 +57,15 @@ def test_memory_follows_the_block_and_disk_the_samples():
     )
     assert run_budget(many, long).disk_bytes - many.size_bytes == 2 * (128 * 512 * 4096 * 2)
     assert run_budget(many, None).disk_bytes == many.size_bytes
-    best = run_budget(many, Job(model="model", output="out", method="best"))
+    best = run_budget(many, long, "best")
     assert best.disk_bytes - many.size_bytes == 4 * (128 * 512 * 4096 * 2)
     assert best.memory_bytes > run_budget(many, long).memory_bytes
+
+
+def test_the_memory_of_best_grows_with_the_square_of_the_sample_length():
+    plan = make_plan(real_model("Llama-3.1-8B"), Target())
+    short, long, longer = (run_budget(plan, Sampling(seq_len=n), "best").memory_bytes for n in (2048, 4096, 8192))
+    assert longer - long == 4 * (long - short) > 0
 
 
 def test_only_what_is_short_is_warned_of():
