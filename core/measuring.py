@@ -68,7 +68,7 @@ def _none_yet(prepared: Prepared) -> Measurements:
 
 
 def _some_of(samples: Sequence[list[int]]) -> list[list[int]]:
-    cut = [ids[:LONGEST] for ids in samples]
+    cut = [ids[:LONGEST] for ids in samples if len(ids) > 1] or list(samples)  # a lone token has no context
     return cut[:: -(-sum(map(len, cut)) // MEASURED_TOKENS)]
 
 

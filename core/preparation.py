@@ -104,8 +104,8 @@ def prepare(job: Job) -> Generator[Event, None, Prepared]:
             drawn = draw_samples(job, tokenizer)
             samples = sorted(drawn.ids, key=len, reverse=True)
             findings += [*drawn.findings, *_too_long(plan.source, len(samples[0]))]
-            if job.method == "best" and not job.fitted and any(block.experts for block in plan.source.blocks):
-                samples += openings(samples)
+            if any(block.experts for block in plan.source.blocks):
+                samples += openings(samples, tokenizer, plan.source.config.size("vocab_size"))
         if job.eval:
             scoring = scoring_samples(None, tokenizer, SCORING_WINDOWS, scoring_length(plan.source))
         check_vocabulary(plan.source, samples + scoring)

@@ -2,17 +2,40 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain, islice
+from typing import TYPE_CHECKING
+
+from bitlathe.core.calibration.tally import Tally
+from bitlathe.core.calibration.tokens import Encoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 MOST = 2048
 TOKENS_FOR_EACH = 8
+OTHERS_FOR_EACH_CHAT = 64
 
 
-def openings(samples: Sequence[Sequence[int]]) -> list[list[int]]:
-    """The samples' commonest tokens, each alone. None where all samples begin alike, as with a BOS token.
+def openings(
+    samples: Sequence[Sequence[int]], tokenizer: "PreTrainedTokenizerBase", vocabulary: int
+) -> list[list[int]]:
+    """Tokens that a prompt may begin with, each alone. None where every prompt begins with a BOS token.
 
     All later tokens attend to the first. If an error sends it past the expert that makes it a sink, all of them suffer.
     """
-    if len({ids[0] for ids in samples}) == 1:
+    encoder = Encoder(tokenizer, Tally())
+    if encoder.start:
         return []
-    counts = Counter(token for ids in samples for token in ids)
-    return [[token] for token, _ in counts.most_common(min(MOST, counts.total() // TOKENS_FOR_EACH))]
+    counts = Counter(chain.from_iterable(samples))
+    wanted = min(MOST, counts.total() // TOKENS_FOR_EACH)
+    commonest = (token for token, _ in counts.most_common(wanted // 2))
+    # The lowest ids are single characters and the tokenizer's first merges: common in any kind of text.
+    distinct = dict.fromkeys(chain(commonest, tokenizer.all_special_ids, range(wanted)))
+    tokens = chain(_chat_opener(encoder) * (wanted // OTHERS_FOR_EACH_CHAT), distinct)
+    return [[token] for token in islice((token for token in tokens if token < vocabulary), wanted)]
+
+
+def _chat_opener(encoder: Encoder) -> list[int]:
+    """The token that every conversation begins with, if the model has a chat template."""
+    text = encoder.render([{"role": "user", "content": "a"}])
+    return [] if encoder.tally.chats_as_text else encoder.encode(text)[:1]

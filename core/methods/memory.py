@@ -52,7 +52,8 @@ class Rationing:
                 yield self.findings.out_of_memory(f"{len(batch) // 2} experts at a time")
 
     def _one_sample(self, states: States) -> bool:
-        return self.batching.tokens < 2 * min(states.lengths, default=self.batching.tokens)
+        """Whether the largest micro-batch is a lone sample, so that halving can gain nothing."""
+        return self.batching.tokens <= max(states.lengths, default=self.batching.tokens)
 
 
 def _fits(attempt: Callable[[], None], *, last: bool) -> bool:

@@ -32,7 +32,8 @@ def observe(network: Network, index: int, block: nn.Module, states: States, path
     feeds = [feed for feed in description.feeds if EXPERT not in feed.source]
     sums = {feed: Accumulator(columns_of(description, feed), network.device) for feed in feeds}
     spill = Spill(spill_path(states), description.experts) if description.experts else None
-    peaks: dict[int, Tensor] = {}
+    samples: list[int] = []
+    peaks: list[Tensor] = []  # of each micro-batch's samples
     batch: Batch
 
     def note_input(feed: Feed) -> Callable[[nn.Module, tuple[Tensor, ...]], None]:
@@ -46,9 +47,10 @@ def observe(network: Network, index: int, block: nn.Module, states: States, path
     def outputs() -> Iterator[Tensor]:
         nonlocal batch
         for batch in states.batches(tokens, network.device):
-            output = batch.real(network.run_block(index, block, batch.hidden))
-            peaks.update(zip(batch.samples, (rows.abs().amax() for rows in output.split(batch.lengths)), strict=True))
-            yield output
+            output = network.run_block(index, block, batch.hidden)
+            samples.extend(batch.samples)
+            peaks.append(batch.peaks(output))
+            yield batch.real(output)
 
     following = states.following(path)
     with ExitStack() as hooks:
@@ -56,8 +58,8 @@ def observe(network: Network, index: int, block: nn.Module, states: States, path
             hooks.enter_context(reader_of(network, block, feed).register_forward_pre_hook(note_input(feed)))
         following.write(outputs())
 
-    largest = torch.stack([*peaks.values(), *(each.peak for each in sums.values())])
-    broken = [sample for sample, finite in zip(peaks, largest.isfinite().tolist(), strict=False) if not finite]
+    largest = torch.cat([*peaks, *(each.peak[None] for each in sums.values())])
+    broken = [sample for sample, finite in zip(samples, largest.isfinite().tolist(), strict=False) if not finite]
     return Observed(sums, spill, following, largest.max().item(), broken)
 
 

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from io import BufferedIOBase
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 import torch
@@ -13,6 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.models.network import Network
+
+EMBEDDED = 512  # about how many tokens are embedded at once
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class Batch:
         if min(self.lengths) == max(self.lengths):
             return rows.flatten(0, 1)
         return torch.cat([sample[:length] for sample, length in zip(rows, self.lengths, strict=True)])
+
+    def peaks(self, hidden: Tensor) -> Tensor:
+        """[samples, longest, width] -> each sample's largest magnitude, without the padding."""
+        by_token = hidden.abs().amax(-1)
+        if min(self.lengths) == max(self.lengths):
+            return by_token.amax(-1)
+        return torch.stack([sample[:length].amax() for sample, length in zip(by_token, self.lengths, strict=True)])
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,11 @@ class States:
         with self.path.open("rb") as file:
             for group in micro_batches(self.lengths, tokens):
                 lengths = [self.lengths[sample] for sample in group]
-                rows = read_rows(file, sum(lengths), self.width, self.dtype, device).split(lengths)
+                stored = read_rows(file, sum(lengths), self.width, self.dtype, device)
+                if lengths[0] == lengths[-1] and self.dropped.isdisjoint(group):
+                    yield Batch(list(group), lengths, stored.view(len(group), lengths[0], self.width))
+                    continue
+                rows = stored.split(lengths)
                 kept = {sample: row for sample, row in zip(group, rows, strict=True) if sample not in self.dropped}
                 if kept:
                     hidden = pad_sequence(list(kept.values()), batch_first=True)
@@ -87,7 +100,9 @@ def micro_batches(lengths: Sequence[int], tokens: int) -> Iterator[range]:
 def embedded(path: Path, network: Network, table: Tensor, samples: Sequence[Sequence[int]]) -> States:
     """The first block's input for `samples`, longest first."""
     states = States(path, [len(ids) for ids in samples], table.shape[1], network.dtype)
-    states.write(network.embed(table, torch.tensor([ids], device="cpu"))[0] for ids in samples)
+    alike = ([*group] for _, group in groupby(samples, len))
+    ids = (each for group in alike for each in torch.tensor(group, device="cpu").split(-(-EMBEDDED // len(group[0]))))
+    states.write(network.embed(table, each).flatten(0, 1) for each in ids)
     return states
 
 
