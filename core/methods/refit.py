@@ -43,6 +43,7 @@ class Comparison:
     index: int
     original: nn.Module
     states: States
+    seed: int  # each worker's own, or N workers would have only 1/N as many distinct probes
 
     @property
     def _description(self) -> Block:
@@ -62,12 +63,13 @@ class Comparison:
         """The quantized model's inputs at `feed`, with their drift: summed, and spilled where experts read them."""
         network, description = self.network, self._description
         of_output, columns = self.writes_residual(feed), columns_of(description, feed)
-        sums = spill = None
+        sums = spill = sensitivity = None
         if any(EXPERT not in reader for reader in feed.readers):
             sums = Accumulator(columns, network.device, self.states.width if of_output else columns)
         if description.experts and EXPERT in feed.readers[0]:
             spill = Spill(spill_path(self.states), description.experts, "output" if of_output else "input")
-        sensitivity = Sensitivity(self._readers(feed), network.device) if self.enters_attention(feed) else None
+        if self.enters_attention(feed):
+            sensitivity = Sensitivity(self._readers(feed), network.device, self.seed)
         streams = (each.batches(tokens, network.device) for each in (self.states, quantized_twin(self.states)))
         for wanted, actual in zip(*streams, strict=True):
             (inputs, *routing), reached = self._run(feed, current, actual)

@@ -17,12 +17,12 @@ DAMPING = 0.1  # on top of H's: one random probe for each token says less of G t
 class Sensitivity:
     """Sums G = gᵀg for the gradients g at each linear's output, in tiles along the diagonal."""
 
-    def __init__(self, linears: Sequence[Linear], device: torch.device) -> None:
+    def __init__(self, linears: Sequence[Linear], device: torch.device, seed: int) -> None:
         self._sums = {
             linear.name: [Accumulator(min(TILE, linear.rows - start), device) for start in range(0, linear.rows, TILE)]
             for linear in linears
         }
-        self._random = torch.Generator(device).manual_seed(0)
+        self._random = torch.Generator(device).manual_seed(seed)
 
     def probe(self, residual: Tensor) -> Tensor:
         """A gradient for the residual stream [tokens, hidden]. An error counts relative to its token's size."""

@@ -81,7 +81,7 @@ class Step:
             following, routed = observed.states, self._routed(observed.spill)
             statistics = {feed: statistics_of([observed.sums.pop(feed).merge(self._team)]) for feed in [*observed.sums]}
             yield from self._check(statistics, routed)
-            comparison = Comparison(self._network, self._index, block, states)
+            comparison = Comparison(self._network, self._index, block, states, seed=self._team.rank)
             # Scales first: a linear's rows are divided by the scales of what it feeds. Those of attention's inputs
             # go into norms, so a refit can leave them until it has the token weights.
             early = [feed for feed in statistics if not (self._method.refits and comparison.enters_attention(feed))]
