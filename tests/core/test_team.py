@@ -3,9 +3,12 @@
 import os
 import socket
 import sys
+from unittest.mock import patch
 
+import in_float32
 import psutil
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from runs import findings, of_type, run_small, run_until_block, small_job, start_quantize, wait_for_line
@@ -20,24 +23,37 @@ from bitlathe.core.team import Team
 BLOCKS = 6
 
 
-@pytest.fixture(scope="module", params=[("llama", "awq+gptq"), ("deepseek_v2", "best")], ids=lambda pair: pair[0])
-def case(request, tmp_path_factory):
-    """A model, a method, and a test that an export is as good as one worker's."""
-    (family, method), folder = request.param, tmp_path_factory.mktemp("alone")
+def model_of(folder, family, blocks=BLOCKS):
     # With every expert chosen, a few flipped routes cannot swamp so small a model's KL.
     experts = {"num_experts_per_tok": 4, "n_routed_experts": 4} if family == "deepseek_v2" else {}
-    model = tiny_model(folder / "model", family, num_hidden_layers=BLOCKS, **experts)
-    settings = {"method": method, "samples": 48}
-    alone = run_small(model, folder / "out", eval=True, **settings)
+    return tiny_model(folder / "model", family, num_hidden_layers=blocks, **experts)
+
+
+def float32():
+    """In bfloat16, sums taken in another order redraw the rounding, which moves a tiny model's KL by about 3%.
+
+    Other workers take the leader's dtype.
+    """
+    return patch("bitlathe.core.preparation.fast_dtype", lambda _: torch.float32)
+
+
+@pytest.fixture(scope="module", params=["llama", "deepseek_v2"])
+def case(request, tmp_path_factory):
+    """A model, and a test that an export is as good as one worker's."""
+    folder = tmp_path_factory.mktemp("alone")
+    model, settings = model_of(folder, request.param), {"samples": 48}
+    with float32():
+        alone = run_small(model, folder / "out", eval=True, **settings)
 
     def as_good(export):
         kl = bitlathe.evaluate(export, model)["kl"]
         print(f"KL {kl:.6f}; one worker's {alone[-1].scores.kl:.6f}")
-        return kl == pytest.approx(alone[-1].scores.kl, rel=0.05)
+        return kl == pytest.approx(alone[-1].scores.kl, rel=0.02)
 
     return model, settings, of_type(alone, "layer"), as_good
 
 
+@float32()
 def test_two_workers_survive_a_killed_one_and_end_as_good_as_one(case, tmp_path):
     model, settings, layers, as_good = case
     before = set(psutil.Process().children())
@@ -62,8 +78,8 @@ def start_nodes(model, output, settings):
     torchrun = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --master-port {port}"
     options = [f"--{name}={value}" for name, value in settings.items()]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    launchers = [f"{torchrun} --local-addr 127.0.0.1 --node-rank {rank}".split() for rank in range(2)]
-    return [start_quantize(model, output, *options, launcher=each, env=environment) for each in launchers]
+    nodes = [[*f"{torchrun} --local-addr 127.0.0.1 --node-rank {rank}".split(), in_float32.__file__] for rank in (0, 1)]
+    return [start_quantize(model, output, *options, program=each, env=environment) for each in nodes]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
@@ -79,6 +95,19 @@ def test_two_torchrun_nodes_survive_a_killed_rank_and_end_as_good_as_one(case, t
         assert "with 2 workers. Resuming after block" in first.stdout.read()
         assert (first.wait(), second.wait()) == (0, 0)
     assert as_good(tmp_path / "out")
+
+
+def test_best_is_as_good_by_two_workers_and_when_handed_over(tmp_path):
+    """Each worker has its own random probes, so this compares means over several draws, in the machine's dtype."""
+    model, alone, shared = model_of(tmp_path, "deepseek_v2", blocks=3), [], []
+    for seed, (first, then) in enumerate([(2, 2), (2, 2), (2, 2), (1, 2), (2, 1)]):
+        settings, output = {"method": "best", "samples": 48, "seed": seed, "eval": True}, tmp_path / f"shared-{seed}"
+        alone.append(run_small(model, tmp_path / f"alone-{seed}", **settings)[-1].scores.kl)
+        if first != then:
+            run_until_block(small_job(model, output, workers=first, **settings), 0)
+        shared.append(run_small(model, output, workers=then, **settings)[-1].scores.kl)
+    print([f"{two / one - 1:+.1%}" for one, two in zip(alone, shared, strict=True)])
+    assert sum(shared) == pytest.approx(sum(alone), rel=0.05)
 
 
 def test_each_worker_gets_a_gpu_of_its_own(monkeypatch, tmp_path):

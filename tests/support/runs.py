@@ -70,10 +70,10 @@ def edit_weights(folder, change, file="model.safetensors"):
     return folder
 
 
-def start_quantize(model, output, *options, launcher=(), **popen):
+def start_quantize(model, output, *options, program=("-m", "bitlathe"), **popen):
     """The real command in a process of its own, with its progress on a pipe."""
     small = ["--samples", "8", "--seq-len", "64", "--threads", "1", "--no-eval", "--device", "cpu"]
-    command = [sys.executable, *launcher, "-m", "bitlathe", "quantize", str(model), "-o", str(output), *small, *options]
+    command = [sys.executable, *program, "quantize", str(model), "-o", str(output), *small, *options]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **popen)
 
 
