@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -30,7 +31,11 @@ from bitlathe.core.project.output import work_folder
 from bitlathe.core.project.settings import Job
 from bitlathe.core.project.workfolder import Batching, Inputs, Progress
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 SCORING_WINDOWS, SCORING_LENGTH = 16, 512
+TEXT_WINDOWS = 32  # of a text that the user names
 CPU_EXPERT_BYTES = 192 * MIB  # larger batches leave the cache, and gain nothing
 
 
@@ -107,7 +112,7 @@ def prepare(job: Job) -> Generator[Event, None, Prepared]:
             if any(block.experts for block in plan.source.blocks):
                 samples += openings(samples, tokenizer, plan.source.config.size("vocab_size"))
         if job.eval:
-            scoring = scoring_samples(None, tokenizer, SCORING_WINDOWS, scoring_length(plan.source))
+            scoring = scoring_windows(None, tokenizer, plan.source)
         check_vocabulary(plan.source, samples + scoring)
     if job.calibration and not job.needs_calibration:
         message = "Plain rounding needs no calibration data, so the data that you named is not read."
@@ -139,8 +144,10 @@ def download(model: str) -> Generator[Event, None, Path]:
     return folder.result()
 
 
-def scoring_length(architecture: Architecture) -> int:
-    return min(SCORING_LENGTH, architecture.config.size("max_position_embeddings", SCORING_LENGTH))
+def scoring_windows(text: Path | None, tokenizer: "PreTrainedTokenizerBase", model: Architecture) -> list[list[int]]:
+    """What an export is scored on, at the end of a run and afterwards alike."""
+    length = min(SCORING_LENGTH, model.config.size("max_position_embeddings", SCORING_LENGTH))
+    return scoring_samples(text, tokenizer, TEXT_WINDOWS if text else SCORING_WINDOWS, length)
 
 
 def check_vocabulary(architecture: Architecture, samples: Sequence[Sequence[int]]) -> None:

@@ -6,7 +6,6 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from bitlathe.core.calibration.samples import scoring_samples
 from bitlathe.core.devices import choose_device, tuned
 from bitlathe.core.errors import Refused
 from bitlathe.core.evaluation.scoring import score
@@ -16,9 +15,7 @@ from bitlathe.core.formats.reader import Export
 from bitlathe.core.models.architecture import Architecture
 from bitlathe.core.models.checkpoint import Checkpoint
 from bitlathe.core.models.tokenizer import load_tokenizer
-from bitlathe.core.preparation import SCORING_WINDOWS, check_vocabulary, download, scoring_length
-
-TEXT_WINDOWS = 32
+from bitlathe.core.preparation import check_vocabulary, download, scoring_windows
 
 
 def evaluate(
@@ -30,8 +27,7 @@ def evaluate(
     source = Checkpoint((yield from download(reference)))
     _check_related(quantized.architecture, source.architecture)
     tokenizer = load_tokenizer(source.folder, trust_tokenizer_code)
-    count = TEXT_WINDOWS if text else SCORING_WINDOWS
-    samples = scoring_samples(text, tokenizer, count, scoring_length(source.architecture))
+    samples = scoring_windows(text, tokenizer, source.architecture)
     check_vocabulary(source.architecture, samples)
     with explained("try again."), tuned(torch.get_num_threads()), TemporaryDirectory(prefix="bitlathe-") as scratch:
         return (yield from score(source, quantized, samples, Path(scratch), place))

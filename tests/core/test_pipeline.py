@@ -9,10 +9,8 @@ from streamed import load_whole
 from tiny import FAMILY_NAMES, tiny_model
 
 import bitlathe
-from bitlathe.core import preparation
 from bitlathe.core.calibration.samples import scoring_samples
 from bitlathe.core.errors import Refused, RunFailed
-from bitlathe.core.evaluation import standalone
 from bitlathe.core.events import parse_event
 from bitlathe.core.formats.reader import Export
 from bitlathe.core.methods import block
@@ -24,9 +22,7 @@ from bitlathe.core.project.output import LOG_NAME
 
 @pytest.fixture(autouse=True)
 def short_scoring(monkeypatch):
-    # Both are imported beforehand: a first import of standalone would copy the patched value and keep it.
-    for module in (preparation, standalone):
-        monkeypatch.setattr(module, "SCORING_WINDOWS", 2)
+    monkeypatch.setattr("bitlathe.core.preparation.SCORING_WINDOWS", 2)
 
 
 def kl_of(model, output, **settings):
