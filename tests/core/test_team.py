@@ -3,12 +3,10 @@
 import os
 import socket
 import sys
-from unittest.mock import patch
 
 import in_float32
 import psutil
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from runs import findings, of_type, run_small, run_until_block, small_job, start_quantize, wait_for_line
@@ -29,20 +27,12 @@ def model_of(folder, family, blocks=BLOCKS):
     return tiny_model(folder / "model", family, num_hidden_layers=blocks, **experts)
 
 
-def float32():
-    """In bfloat16, sums taken in another order redraw the rounding, which moves a tiny model's KL by about 3%.
-
-    Other workers take the leader's dtype.
-    """
-    return patch("bitlathe.core.preparation.fast_dtype", lambda _: torch.float32)
-
-
 @pytest.fixture(scope="module", params=["llama", "deepseek_v2"])
 def case(request, tmp_path_factory):
     """A model, and a test that an export is as good as one worker's."""
     folder = tmp_path_factory.mktemp("alone")
     model, settings = model_of(folder, request.param), {"samples": 48}
-    with float32():
+    with in_float32.passes():
         alone = run_small(model, folder / "out", eval=True, **settings)
 
     def as_good(export):
@@ -53,7 +43,7 @@ def case(request, tmp_path_factory):
     return model, settings, of_type(alone, "layer"), as_good
 
 
-@float32()
+@in_float32.passes()
 def test_two_workers_survive_a_killed_one_and_end_as_good_as_one(case, tmp_path):
     model, settings, layers, as_good = case
     before = set(psutil.Process().children())
