@@ -1,4 +1,4 @@
-"""AutoRound, asymmetric, with 50 steps in place of its 200. Runs in llm-compressor's environment."""
+"""AutoRound, asymmetric, with its default 200 steps. Runs in llm-compressor's environment."""
 
 import shutil
 from pathlib import Path
@@ -14,7 +14,6 @@ tuner = AutoRound(
     AutoTokenizer.from_pretrained(TASK.model),
     group_size=TASK.group_size,
     sym=False,
-    iters=50,
     dataset=[torch.tensor([ids]) for ids in tokens()],
     nsamples=TASK.samples,
     seqlen=TASK.seq_len,

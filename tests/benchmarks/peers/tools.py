@@ -46,7 +46,7 @@ PEERS = {
     "llm-compressor": Peer("llm-compressor 0.15.0, AWQ", "llmcompressor", "run_llmcompressor.py"),
     "gptqmodel": Peer("GPTQModel 7.6.0, asymmetric", "gptqmodel", "run_gptqmodel.py", "it skips Granite's experts"),
     "autoawq": Peer("AutoAWQ 0.2.9", "autoawq", "run_autoawq.py", "it has no Granite MoE"),
-    "autoround": Peer("AutoRound 0.16.1, asymmetric, 50 steps", "llmcompressor", "run_autoround.py"),
+    "autoround": Peer("AutoRound 0.16.1, asymmetric, 200 steps", "llmcompressor", "run_autoround.py"),
     "nvfp4-rtn": Peer("llm-compressor 0.15.0, NVFP4", "llmcompressor", "run_llmcompressor_fp4.py", fp4_recipe="rtn"),
     "nvfp4-gptq": Peer(
         "llm-compressor 0.15.0, NVFP4 by GPTQ", "llmcompressor", "run_llmcompressor_fp4.py", fp4_recipe="gptq"
