@@ -76,6 +76,7 @@ class LayerDone(Record):
     rtn_error: float
     held_out_error: float | None = None  # on samples that took no part in the statistics; None if none came this way
     held_out_rtn_error: float | None = None
+    kl_estimate: float | None = None  # what its rounding adds to the model's KL, where a backward pass has run
     tokens: int | None = None
     search: tuple[tuple[float, float], ...] = ()  # AWQ: (exponent, error relative to exponent 0)
     damping: float | None = None  # GPTQ

@@ -1,4 +1,4 @@
-"""The inner loop of GPTQ and of coordinate descent: round a run of columns, each making up for those before it."""
+"""The inner loop of GPTQ: round a run of columns, each making up for those before it."""
 
 import torch
 from torch import Tensor
@@ -15,11 +15,14 @@ def sweep(targets: Tensor, base: Tensor, coupling: Tensor, scales: Tensor, zeros
     Column i is rounded from targets[i] + sum over j < i of coupling[i, j] * (base[j] - rounded[j]).
     coupling is [batch, run, run]; the others are [batch, run, rows], columns first so that each is contiguous.
     """
-    misses = torch.empty_like(base)
+    # Each miss is pushed into the later columns at once: a small matmul for each column would take four times as long.
+    pending = targets.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+    misses, pushes = torch.empty_like(base), coupling.permute(2, 1, 0)[..., None]
     limits = () if zeros is None else (-zeros, 2**bits - 1 - zeros)
-    columns = (each.split(1, 1) for each in (targets, base, coupling, scales, misses, *limits))
-    for done, (target, start, pull, scale, miss, *ends) in enumerate(zip(*columns, strict=True)):
-        ratio = torch.baddbmm(target, pull[..., :done], misses[:, :done]).div_(scale)
+    columns = zip(pending, pushes, *(each.unbind(1) for each in (base, scales, misses, *limits)), strict=True)
+    for done, (target, push, start, scale, miss, *ends) in enumerate(columns, 1):
+        ratio = target.div_(scale)
         level = ratio.round_().clamp_min_(ends[0]).clamp_max_(ends[1]) if ends else to_floats_(ratio, bits)
         torch.addcmul(start, level, scale, value=-1, out=miss)
+        pending[done:].addcmul_(push[done:], miss)
     return misses

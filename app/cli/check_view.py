@@ -52,8 +52,7 @@ def show_plan(model: str, planned: Planned) -> None:
             f"Export: {describe_bytes(plan.size_bytes)}, with {plan.quantized_share:.1%} of the parameters quantized.",
         )
         _show_fit(console, plan.fit)
-        memory, disk = describe_bytes(estimate.memory_bytes), describe_bytes(estimate.disk_bytes)
-        _line(console, f"The run: about {memory} of memory and {disk} of disk, with the default settings.")
+        _line(console, f"The run: {estimate}, with the default settings.")
     fixed = ", with the fix above" if any(fix.applied and fix.kind != "slower-kernel" for fix in plan.fixes) else ""
     loads = "It will load" if plan.verified else "It meets the rules, but may not load"
     _conclude(console, plan, f"{loads}{fixed}" if plan.loads else "It will not load")

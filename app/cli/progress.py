@@ -50,7 +50,7 @@ def follow(events: Iterable[Event], log: Path | None = None, output: Path = Path
                 case Phase():
                     if event.name == "measure" and not seen[event.name]:
                         seen[event.name] += 1
-                        console.print("Measuring what each layer would lose at each width.")
+                        console.print("Measuring what errors in each layer would cost the whole model.")
                     eta = f"  ETA {_eta(summary)}" if event.name == "evaluate" and time_left(summary) else ""
                     description = printable(f"{event.name} {event.detail}{eta}")
                     bar.update(task, description=description, completed=event.done, total=event.total or 1)

@@ -12,9 +12,10 @@ from bitlathe.core.models.chat_template import Chat
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-MOST = 2048
+MOST = 1024
 TOKENS_FOR_EACH = 8
 OTHERS_FOR_EACH_CHAT = 64
+HEAVIEST = 1 / 512  # of the calibration tokens: the most that a one-token sample counts
 
 
 def first_token_samples(
@@ -34,6 +35,15 @@ def first_token_samples(
     distinct = dict.fromkeys(chain(commonest, tokenizer.all_special_ids, range(wanted)))
     tokens = chain(_chat_opener(encoder) * (wanted // OTHERS_FOR_EACH_CHAT), distinct)
     return [[token] for token in islice((token for token in tokens if token < vocabulary), wanted)]
+
+
+def first_token_weights(samples: Sequence[Sequence[int]]) -> list[float]:
+    """What each sample's first token counts. A one-token sample stands for all the prompts that begin with it."""
+    if all(len(ids) > 1 for ids in samples):
+        return [1.0] * len(samples)
+    counts = Counter(chain.from_iterable(ids for ids in samples if len(ids) > 1))
+    total = counts.total()
+    return [1.0 if len(ids) > 1 else 1 + min(counts[ids[0]], HEAVIEST * total) for ids in samples]
 
 
 def _chat_opener(encoder: Encoder) -> list[int]:

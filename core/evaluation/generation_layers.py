@@ -17,7 +17,7 @@ from bitlathe.core.formats.fp8 import BY_TENSOR
 from bitlathe.core.formats.weights import Band, QuantizedWeight
 from bitlathe.core.models.cache_tap import tap_cache
 from bitlathe.core.models.description import Linear
-from bitlathe.core.models.experts import Gating, RoutedExperts
+from bitlathe.core.models.experts import RoutedExperts
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.weights import Weights
 from bitlathe.kernels.matmul import Coded, Product, prepare
@@ -58,7 +58,7 @@ class _Part(nn.Module):
 
 def load_block(network: Network, weights: Weights, index: int) -> nn.Module:
     if not isinstance(weights, Export):
-        return serving_block(network, index, weights.block(index), {})
+        return serving_block(network, index, dict(weights.block(index)), {})
     path = weights.architecture.block_path(index)
     names = (each.name for each in weights.inventory.blocks[index] if each.packed)
     packed = {name: partial(weights.weights, f"{path}.{name}") for name in names}
@@ -85,15 +85,10 @@ def serving_block(
     if experts := architecture.blocks[index].experts:
         routed = block.get_submodule(network.module_path(experts.module))
         assert isinstance(routed, RoutedExperts)
-        routed.experts = [_expert(routed.gating, [*map(parts.pop, experts.names(e))]) for e in range(experts.count)]
+        routed.experts = [[*map(parts.pop, experts.names(e))] for e in range(experts.count)]
     for name, part in parts.items():
         block.set_submodule(network.module_path(name), part)
     return block
-
-
-def _expert(gating: Gating, parts: Sequence[Product]) -> Product:
-    *inward, down = parts
-    return lambda tokens: down(gating(*(part(tokens) for part in inward)))
 
 
 def _parts(

@@ -57,4 +57,4 @@ class ModelPass:
             return load_block(network, model, index)  # as it is served, which is also far less to send
         if isinstance(model, PlainlyRounded) and model.rounds_activations:
             return model.served_block(network, index)
-        return network.build_block(index, model.block(index))
+        return network.load_block(index, model)

@@ -15,6 +15,7 @@ from bitlathe.core.methods.grids import round_to_nearest
 from bitlathe.core.methods.quantizer import Quantizer
 from bitlathe.core.models.cache_tap import tap_cache
 from bitlathe.core.models.description import Linear
+from bitlathe.core.models.lazy import LazyBlock
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.weights import Weights
 from bitlathe.core.planning.plan import Plan
@@ -41,11 +42,16 @@ class PlainlyRounded(Weights):
             head = torch.cat([self._rounded(each, scheme.weights).dequantize().to(self._dtype) for each in bands])
         return head
 
-    def block(self, index: int) -> dict[str, Tensor]:
-        weights = self._source.block(index)
-        for name, numbers in self._quantized(index):
-            weights[f"{name}.weight"] = self._rounded(weights[f"{name}.weight"], numbers).dequantize().to(self._dtype)
-        return weights
+    def block(self, index: int) -> LazyBlock:
+        source = self._source.block(index)
+        numbers = {f"{name}.weight": each for name, each in self._quantized(index)}
+
+        def read(name: str) -> Tensor:
+            if name not in numbers:
+                return source[name]
+            return self._rounded(source[name], numbers[name]).dequantize().to(self._dtype)
+
+        return LazyBlock(self.architecture, index, read)
 
     @property
     def rounds_activations(self) -> bool:
@@ -53,16 +59,17 @@ class PlainlyRounded(Weights):
         return self._plan.target.kv_cache != "auto" or any(each and each.activations for each in schemes)
 
     def served_block(self, network: Network, index: int) -> nn.Module:
-        plain, description = self._source.block(index), self.architecture.blocks[index]
+        source, description = self._source.block(index), self.architecture.blocks[index]
 
-        def packed(weight: Tensor, numbers: Numbers) -> Callable[[], list[QuantizedWeight]]:
-            return lambda: [self._rounded(weight, numbers).to("cpu")]
+        def packed(name: str, numbers: Numbers) -> Callable[[], list[QuantizedWeight]]:
+            return lambda: [self._rounded(source[f"{name}.weight"], numbers).to("cpu")]
 
         def rounding(linear: Linear) -> Callable[[Tensor], Tensor] | None:
             numbers = self._plan.scheme_of(index, linear).activations
             return partial(round_activations, numbers=numbers) if numbers else None
 
-        linears = {name: packed(plain.pop(f"{name}.weight"), numbers) for name, numbers in self._quantized(index)}
+        linears = {name: packed(name, numbers) for name, numbers in self._quantized(index)}
+        plain = {name: source[name] for name in source if name.removesuffix(".weight") not in linears}
         block = serving_block(network, index, plain, linears, rounding)
         if self._plan.target.kv_cache != "auto" and description.values:
             tap_cache(network, description, block, lambda keys, values: (_cached(keys), _cached(values)))
@@ -76,7 +83,7 @@ class PlainlyRounded(Weights):
     def _rounded(self, weight: Tensor, numbers: Numbers) -> QuantizedWeight:
         batch = weight.to(self._device).float()[None]
         quantizer = Quantizer.of(numbers, [[batch]])
-        return quantizer.weight(round_to_nearest(batch, quantizer), 0, slice(None))
+        return quantizer.stack(round_to_nearest(batch, quantizer)).entry(0)
 
 
 def _cached(values: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from bitlathe.core.formats.format import Scheme
 from bitlathe.core.formats.packing import unpack
 from bitlathe.core.formats.registry import read_declaration
 from bitlathe.core.formats.weights import QuantizedWeight
+from bitlathe.core.models.lazy import LazyBlock
 from bitlathe.core.models.source import read_config
 from bitlathe.core.models.tensors import TensorFiles
 from bitlathe.core.models.weights import Weights
@@ -92,19 +93,21 @@ class Export(Weights):
         parts = [weight.dequantize() for weight in self.weights(module)]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    def block(self, index: int) -> dict[str, Tensor]:
-        """The keys of `architecture.block_shapes(index)`, with quantized weights decoded to float32."""
-        path = self.architecture.block_path(index)
-        names = (module.name for module in self.inventory.blocks[index] if module.packed)
-        return self.plain(index) | {f"{name}.weight": self.decoded(f"{path}.{name}") for name in names}
+    def block(self, index: int) -> LazyBlock:
+        """Quantized weights are decoded to float32."""
+        self._require_runnable()
+        return super().block(index)
 
     def plain(self, index: int) -> dict[str, Tensor]:
         """A block's tensors that are not packed, by their names within it."""
+        self._require_runnable()
+        names = [name for name, _ in self.architecture.blocks[index].plain]
+        names += [f"{module.name}.weight" for module in self.inventory.blocks[index] if not module.packed]
+        return {name: self.tensor(f"{self.architecture.block_path(index)}.{name}") for name in names}
+
+    def _require_runnable(self) -> None:
         if self.architecture.conversion or self.inventory.stacked:
             raise Refused(
                 f"{self.folder} keeps its publisher's own layout, which bitlathe can check and repair, but not run. "
                 "Quantize the original model to get an export that it can."
             )
-        names = [name for name, _ in self.architecture.blocks[index].plain]
-        names += [f"{module.name}.weight" for module in self.inventory.blocks[index] if not module.packed]
-        return {name: self.tensor(f"{self.architecture.block_path(index)}.{name}") for name in names}

@@ -18,6 +18,9 @@ from bitlathe.core.models.headers import read_header
 from bitlathe.core.models.names import carried_modules
 from bitlathe.core.models.weights import Source
 from bitlathe.core.planning.plan import Plan
+from bitlathe.core.system.transfers import Arrival, download
+
+CODES_UNDER_WAY = 1 << 29  # bytes
 
 
 def write_block(
@@ -30,12 +33,24 @@ def write_block(
 ) -> Path:
     """`plain` is by tensor name and `quantized` by module name, both within the block.
 
-    Integer codes go to `device` to be packed one linear at a time, so that it never holds a whole block of them.
+    Integer codes go to `device` to be packed some linears at a time, so that it never holds a whole block of them.
     """
     tensors = dict(plain)
+    arriving: list[tuple[list[str], Arrival]] = []
+
+    def take_in() -> None:
+        while arriving:  # the last first, as the others have then arrived too
+            names, arrived = arriving.pop()
+            tensors.update(zip(names, arrived(), strict=True))
+
+    under_way = 0
     for module, scheme, weight in _as_stored(plan, index, quantized):
-        packed = pack(scheme, weight.for_packing(device))
-        tensors |= {f"{module}.{suffix}": tensor.cpu() for suffix, tensor in packed.items()}
+        packed = pack(scheme, weight.for_packing(torch.device(device)))
+        arriving.append(([f"{module}.{suffix}" for suffix in packed], download(*packed.values())))
+        if (under_way := under_way + weight.codes.nbytes) > CODES_UNDER_WAY:
+            take_in()
+            under_way = 0
+    take_in()
     path = plan.architecture.block_path(index)
     named = {plan.engine.stored_name(plan.architecture, f"{path}.{name}"): value for name, value in tensors.items()}
     return files.write_shard(files.block_shard(folder, index), named)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bitlathe.core.formats.numbers import WHOLE, Numbers
+from bitlathe.core.system.transfers import upload
 from bitlathe.kernels.matmul import Coded
 
 
@@ -32,8 +34,21 @@ class QuantizedWeight(ABC):
     def bands(self) -> list[Band]: ...
 
     def to(self, device: torch.device | str) -> Self:
-        moved: dict[str, Any] = {name: part.to(device) for name, part in vars(self).items() if isinstance(part, Tensor)}
-        return replace(self, **moved)
+        return self.with_tensors(each.to(device) for each in self.tensors)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [part for part in vars(self).values() if isinstance(part, Tensor)]
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> Self:
+        """The same with others in the place of its `tensors`."""
+        names = [name for name, part in vars(self).items() if isinstance(part, Tensor)]
+        parts: dict[str, Any] = dict(zip(names, tensors, strict=True))
+        return replace(self, **parts)
+
+    def entry(self, number: int) -> Self:
+        """One of a stack, whose tensors all have a batch dimension. A view would hold on to the whole stack."""
+        return self.with_tensors(each[number].clone(memory_format=torch.contiguous_format) for each in self.tensors)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For the way between workers. torch cannot unpickle an FP8 tensor, so that goes as bytes."""
@@ -41,7 +56,7 @@ class QuantizedWeight(ABC):
         fp8 = {name: part.dtype for name, part in parts.items() if getattr(part, "dtype", None) == torch.float8_e4m3fn}
         return _unpickled, (type(self), parts | {name: parts[name].view(torch.uint8) for name in fp8}, fp8)
 
-    def for_packing(self, device: torch.device | str) -> Self:
+    def for_packing(self, device: torch.device) -> Self:
         """The weight with whatever a kernel packs on `device`."""
         return self
 
@@ -77,8 +92,8 @@ class IntWeight(QuantizedWeight):
     def bands(self) -> list[Band]:
         return [Band(Coded(self.codes, self.scales, self.zeros, self.bits, self.group_size))]
 
-    def for_packing(self, device: torch.device | str) -> Self:
-        return replace(self, codes=self.codes.to(device))
+    def for_packing(self, device: torch.device) -> Self:
+        return replace(self, codes=upload(self.codes, device))
 
     def reshaped(self, numbers: Numbers, rows: int, columns: int, parts: int = 1) -> Self:
         held = self.codes.shape[1]

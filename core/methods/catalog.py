@@ -9,8 +9,7 @@ class Method:
     title: str
     scales: bool = False  # AWQ's channel scales
     compensates: bool = False  # GPTQ's error feedback
-    refits: bool = False  # fits each linear to the quantized model's own inputs, in further passes
-    descents: int = 0  # sweeps of coordinate descent after GPTQ
+    refits: bool = False  # takes a backward pass, and fits each linear to the quantized model's own inputs
 
     @property
     def needs_data(self) -> bool:
@@ -24,6 +23,6 @@ METHODS = {
         Method("awq", "AWQ", scales=True),
         Method("gptq", "GPTQ", compensates=True),
         Method("awq+gptq", "AWQ + GPTQ", scales=True, compensates=True),
-        Method("best", "Best", scales=True, compensates=True, refits=True, descents=2),
+        Method("best", "Best", scales=True, compensates=True, refits=True),
     )
 }

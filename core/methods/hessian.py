@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.core.methods.statistics import Statistics
+from bitlathe.core.system.transfers import upload
 
 DAMPING = 0.03  # of each diagonal entry
 FLOOR = 0.001  # of the mean diagonal entry, for channels that the data hardly woke
@@ -17,25 +18,33 @@ def damping_for(tokens: int, columns: int) -> float:
     return DAMPING + 0.2 * columns / max(tokens, 1)
 
 
-def damped(statistics: Statistics) -> Tensor:
-    """The Hessians [batch, columns, columns], positive definite, with a diagonal whose mean is about 1."""
+def damped(statistics: Statistics, scales: Tensor | None = None) -> Tensor:
+    """The Hessians [batch, columns, columns], positive definite, with a diagonal whose mean is about 1.
+
+    With `scales` [batch, columns], they are then made those of the inputs divided by these.
+    """
     moments = statistics.moments
     shares = [[damping_for(tokens, moments.shape[-1]), FLOOR + 4 / max(tokens, 1)] for tokens in statistics.tokens]
-    damping, floor = torch.tensor(shares, device=moments.device).split(1, -1)
+    damping, floor = upload(torch.tensor(shares, device="cpu"), moments.device).split(1, -1)
     hessian = moments / diagonal(moments).mean(-1).clamp(min=1e-30)[:, None, None]
     diagonal(hessian).mul_(1 + damping).add_(floor)
-    return hessian
+    return hessian if scales is None else hessian.div_(scales[:, None]).div_(scales[..., None])
 
 
 def diagonal(matrices: Tensor) -> Tensor:
     return matrices.diagonal(dim1=-2, dim2=-1)
 
 
-def reordered(matrices: Tensor, order: Tensor) -> Tensor:
-    """Rows and columns of each matrix [batch, n, n] in that entry's order [batch, n]."""
-    return torch.stack(
-        [matrix.index_select(0, by).index_select(1, by) for matrix, by in zip(matrices, order, strict=True)]
-    )
+def pick(matrices: Tensor, rows: Tensor) -> Tensor:
+    """Of each matrix [batch, n, m], that entry's `rows` [batch, k]."""
+    batch, count, _ = matrices.shape
+    flat = rows + torch.arange(0, batch * count, count, device=rows.device)[:, None] if batch > 1 else rows
+    return matrices.flatten(0, 1).index_select(0, flat.flatten()).view(*rows.shape, -1)
+
+
+def _reorder(matrices: Tensor, order: Tensor) -> Tensor:
+    """Put rows and columns of each matrix [batch, n, n] in that entry's order [batch, n], in place."""
+    return torch.gather(pick(matrices, order), 2, order[:, None].expand_as(matrices), out=matrices)
 
 
 @dataclass(frozen=True)
@@ -49,18 +58,29 @@ class Factor:
 
 
 def factor(hessian: Tensor) -> Factor:
+    """This uses `hessian` up, so that at most two matrices of its size exist at a time."""
     rising = diagonal(hessian).argsort(stable=True)
-    ordered = reordered(hessian, rising)
-    lower, failures = torch.linalg.cholesky_ex(ordered)
+    lower, failures = torch.linalg.cholesky_ex(_reorder(hessian, rising))
     extra: list[float | None] = [0.0] * len(hessian)
-    for entry in failures.nonzero().flatten().tolist():
-        lower[entry], extra[entry] = _factor_damped(ordered[entry])
-    del ordered
-    pivots = diagonal(lower).clone()
-    importance = torch.empty_like(pivots).scatter_(-1, rising, pivots.square())
-    coupling = lower.div_(pivots[:, None]).mT.flip(-2, -1).contiguous()
+    for entry, failure in enumerate(failures.tolist()):
+        if failure:
+            lower[entry], extra[entry] = _factor_damped(hessian[entry])
+    del hessian
+    roots = diagonal(lower).clone()
+    importance = torch.empty_like(roots).scatter_(-1, rising, roots.square())
+    coupling = lower.div_(roots[:, None]).mT.flip(-2, -1).contiguous()
     diagonal(coupling).zero_()
     return Factor(rising.flip(-1), coupling, importance, extra)
+
+
+def pivots(hessian: Tensor) -> Tensor:
+    """A factor's `importance` alone, with no wait for a GPU. A matrix that will not factor gives its diagonal.
+
+    This too uses `hessian` up.
+    """
+    plain, rising = diagonal(hessian).sort(stable=True)
+    lower, failures = torch.linalg.cholesky_ex(_reorder(hessian, rising))
+    return torch.empty_like(plain).scatter_(-1, rising, plain.where(failures[:, None] != 0, diagonal(lower).square()))
 
 
 def _factor_damped(matrix: Tensor) -> tuple[Tensor, float | None]:

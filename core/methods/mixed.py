@@ -6,8 +6,7 @@ from torch import Tensor
 from bitlathe.core.formats.exl2.layout import GROUP, WIDTHS, Mix
 from bitlathe.core.formats.exl2.packing import SCALE_STEPS
 from bitlathe.core.formats.exl2.weights import MixedWeight, coded_scales
-from bitlathe.core.methods.gptq import pick
-from bitlathe.core.methods.hessian import Factor
+from bitlathe.core.methods.hessian import Factor, pick
 from bitlathe.kernels.rounding import SMALLEST_SCALE
 from bitlathe.kernels.score import score_grids
 from bitlathe.kernels.sweep import sweep

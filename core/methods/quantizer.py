@@ -38,6 +38,19 @@ class Rounded:
         groups: Tensor = self.levels.unflatten(-1, (self.scales.shape[-1], -1)).float()
         return groups.mul_(self.scales[..., None]).flatten(-2)
 
+    def rows(self, chosen: Tensor | slice) -> "Rounded":
+        zeros = None if self.zeros is None else self.zeros[:, chosen]
+        return Rounded(self.levels[:, chosen], self.scales[:, chosen], zeros)
+
+    @staticmethod
+    def joined(parts: Sequence["Rounded"]) -> "Rounded":
+        """One below the other."""
+        if len(parts) == 1:
+            return parts[0]
+        zeros = [each.zeros for each in parts if each.zeros is not None]
+        levels, scales = torch.cat([each.levels for each in parts], 1), torch.cat([each.scales for each in parts], 1)
+        return Rounded(levels, scales, torch.cat(zeros, 1) if zeros else None)
+
 
 @dataclass(frozen=True)
 class Quantizer:
@@ -50,14 +63,14 @@ class Quantizer:
         """For these weights, one below the other. The parts of a unit share whatever a server keeps only one of."""
         if numbers.integer:
             return Quantizer(numbers)
-        peaks = torch.cat([each for parts in units for each in _peaks(numbers, parts)], 1)
+        peaks = torch.cat([each for parts in units for each in _peaks(numbers, parts)], 1).float()
         if numbers.bits == 4:
             return Quantizer(numbers, _power_above((peaks * max(FP4) / (E2M1.top * E4M3.top)).clamp_(min=2.0**-60)))
         scales = (peaks / E4M3.top).clamp_(min=SMALLEST_SCALE)  # Marlin holds them in 16 bits
         # DeepGEMM would round a block again, unless its scale is a power of two.
         return Quantizer(numbers, scales if numbers.group_size == WHOLE else _power_above(scales))
 
-    def rows(self, chosen: Tensor) -> "Quantizer":
+    def rows(self, chosen: Tensor | slice) -> "Quantizer":
         return self if self.fixed is None else replace(self, fixed=self.fixed[:, chosen])
 
     def span(self, columns: int) -> int:
@@ -91,20 +104,19 @@ class Quantizer:
         levels = rounding.steps(self.grouped(weight), scales, zeros, self.numbers.bits)
         return Rounded(levels.flatten(-2).bfloat16(), scales, zeros)
 
-    def weight(self, solved: Rounded, entry: int, rows: slice) -> QuantizedWeight:
-        """One linear of the batch. It is a copy, since a view would take the batch along to another worker."""
-        numbers, levels, scales = self.numbers, solved.levels[entry, rows], solved.scales[entry, rows]
+    def stack(self, solved: Rounded) -> QuantizedWeight:
+        """The batch as one weight, whose `entry` gives each of them. Their rows must be one linear's."""
+        numbers, levels, scales = self.numbers, solved.levels, solved.scales
         if solved.zeros is not None:
-            zeros = solved.zeros[entry, rows]
-            codes = (self.grouped(levels) + zeros[..., None].to(levels.dtype)).flatten(-2).to(torch.uint8)
-            return IntWeight(codes, scales.clone(), zeros.to(torch.uint8), numbers.bits)
+            codes = (self.grouped(levels) + solved.zeros[..., None].to(levels.dtype)).flatten(-2).to(torch.uint8)
+            return IntWeight(codes, scales, solved.zeros.to(torch.uint8), numbers.bits)
         assert self.fixed is not None
         if numbers.bits == 4:
-            unit = self.fixed[entry, rows][0].clone()
-            return Fp4Weight.from_values(levels, (scales / unit).to(torch.float8_e4m3fn), numbers, unit)
-        down = len(levels) if numbers.group_rows == WHOLE else numbers.group_rows
-        across = 1 if numbers.group_size == WHOLE else numbers.group_size // self.span(levels.shape[1])
-        return Fp8Weight(levels.to(torch.float8_e4m3fn), scales[::down, ::across].clone())
+            unit = self.fixed[:, 0]
+            return Fp4Weight.from_values(levels, (scales / unit[:, None]).to(torch.float8_e4m3fn), numbers, unit)
+        down = levels.shape[1] if numbers.group_rows == WHOLE else numbers.group_rows
+        across = 1 if numbers.group_size == WHOLE else numbers.group_size // self.span(levels.shape[2])
+        return Fp8Weight(levels.to(torch.float8_e4m3fn), scales[:, ::down, ::across])
 
 
 def _span(numbers: Numbers, columns: int) -> int:

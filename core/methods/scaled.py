@@ -1,11 +1,37 @@
 """A block's weights with AWQ's scales folded in, such that the block computes what it did before."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bitlathe.core.models.description import EXPERT, Fold, Input, source_rows
+from bitlathe.core.models.description import Fold, Input, expert_pattern, source_rows
+from bitlathe.core.system.transfers import upload
+
+
+class Factors(NamedTuple):
+    """What has been folded into a batch of weights [batch, rows, columns]."""
+
+    columns: Tensor | None  # multipliers [batch, columns]
+    rows: Tensor | None  # divisors [batch, rows]
+
+    def scaled(self, weights: Tensor, out: Tensor | None = None) -> Tensor:
+        """A float32 copy, which may be put in `out`."""
+        weights = weights.to(torch.float32, copy=True) if out is None else out.copy_(weights)
+        if self.columns is not None:
+            weights *= self.columns[:, None]
+        if self.rows is not None:
+            weights /= self.rows[..., None]
+        return weights
+
+    def unscaled(self, weights: Tensor, rows: slice = slice(None)) -> Tensor:
+        """What these `rows` of scaled weights amount to in the original block. Works in place."""
+        if self.columns is not None:
+            weights /= self.columns[:, None]
+        if self.rows is not None:
+            weights *= self.rows[:, rows, None]
+        return weights
 
 
 class ScaledBlock:
@@ -22,16 +48,19 @@ class ScaledBlock:
         """Divide an input by about `scales`, and multiply the columns of all that read it."""
         fold = input_.fold
         assert fold
-        source = self.original[f"{fold.source}.weight"]
         if fold.rows is None:
+            source = self.original[f"{fold.source}.weight"]
             scales = self._rows[fold.source] = self._fold_into_norm(fold, source, scales)  # for its bias
+        elif input_.per_expert:  # an expert's up projection makes the columns, each from one row
+            self._rows[fold.source] = scales
         else:
-            rows = torch.tensor(source_rows(fold.rows, len(scales)), device=scales.device)
+            source = self.original[f"{fold.source}.weight"]
+            rows = upload(torch.tensor(source_rows(fold.rows, len(scales)), device="cpu"), scales.device)
             self._rows[fold.source] = scales.new_ones(len(source)).index_put_((rows,), scales)
         self._columns.update(dict.fromkeys(input_.linears + input_.bystanders, scales))
 
     def column_scales(self, module: str) -> Tensor | None:
-        return self._columns.get(_pattern(module), self._columns.get(module))
+        return self._columns.get(expert_pattern(module), self._columns.get(module))
 
     def output_hessian(self, module: str, tiles: Sequence[Tensor]) -> list[Tensor]:
         """Tiles along the diagonal of a hessian on this module's outputs, as they apply to its scaled rows."""
@@ -40,35 +69,32 @@ class ScaledBlock:
         divisors = self._rows[module].split([len(tile) for tile in tiles])
         return [tile * each * each[:, None] for tile, each in zip(tiles, divisors, strict=True)]
 
-    def weight(self, module: str, instead: Tensor | None = None) -> Tensor:
-        """A fresh, scaled float32 copy of this module's weight, or of one that is to stand `instead` of it."""
-        weight = (self.original[f"{module}.weight"] if instead is None else instead).to(torch.float32, copy=True)
-        if (columns := self.column_scales(module)) is not None:
-            weight *= columns
-        if module in self._rows:
-            weight /= self._rows[module][:, None]
-        return weight
+    def stack(self, modules: Sequence[str]) -> Tensor:
+        """The original weights [batch, rows, columns] of one dense linear, or of one linear in several experts."""
+        return stacked([self.original[f"{module}.weight"] for module in modules])
 
-    def unscaled(self, module: str, weight: Tensor) -> Tensor:
-        """What `weight`, standing in for this module's, amounts to in the original block. Works in place."""
-        if (columns := self.column_scales(module)) is not None:
-            weight /= columns
-        if module in self._rows:
-            weight *= self._rows[module][:, None]
-        return weight
+    def factors(self, modules: Sequence[str]) -> Factors:
+        def found(each: Sequence[Tensor | None]) -> Tensor | None:
+            return stacked(known) if (known := [tensor for tensor in each if tensor is not None]) else None
+
+        return Factors(found([*map(self.column_scales, modules)]), found([*map(self._rows.get, modules)]))
 
     def plain(self, quantized: Collection[str] = ()) -> dict[str, Tensor]:
-        """Every tensor as it will be stored, but for the weights of the `quantized` modules."""
+        """Every tensor as it will be stored, on the host, but for the weights of the `quantized` modules."""
         tensors = {}
-        for name, tensor in self.original.items():
+        for name in self.original:
             module, _, leaf = name.rpartition(".")
+            if leaf == "weight" and module in quantized:
+                continue
+            tensor = self.original[name]
             dtype = tensor.dtype if name in self._full_precision else self._dtype
-            if leaf == "weight" and module not in quantized:
-                tensors[name] = self._norms[module] if module in self._norms else self.weight(module).to(dtype)
+            if leaf == "weight" and module in self._norms:
+                tensor = self._norms[module]
+            elif leaf == "weight":
+                tensor = self.factors([module]).scaled(tensor[None])[0].to(dtype)
             elif leaf == "bias":
-                tensors[name] = (tensor.float() / self._rows.get(module, 1.0)).to(dtype)
-            elif leaf != "weight":
-                tensors[name] = tensor
+                tensor = (tensor.float() / self._rows.get(module, 1.0)).to(dtype)
+            tensors[name] = tensor.cpu()
         return tensors
 
     def _fold_into_norm(self, fold: Fold, weight: Tensor, scales: Tensor) -> Tensor:
@@ -81,6 +107,6 @@ class ScaledBlock:
         return exact.where(usable, 1.0)
 
 
-def _pattern(module: str) -> str:
-    """An expert's linear under the name that stands for all experts."""
-    return ".".join(EXPERT if part.isdecimal() else part for part in module.split("."))
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """A lone tensor is not copied."""
+    return torch.stack([*tensors]) if len(tensors) > 1 else tensors[0][None]

@@ -1,54 +1,66 @@
-"""Which errors in queries, keys and values reach the residual stream, from a backward pass through attention alone."""
+"""What errors cost in the whole model's KL, from gradients of the log-likelihood of tokens that the model itself draws.
 
-from collections.abc import Mapping, Sequence
+A linear's Fisher information is taken to be size · G ⊗ H, where G = gᵀg for the gradients g at its outputs, and both
+have a trace of 1. An error E in its weight then adds size · tr(G E H Eᵀ) / 2 to the KL of each token.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from bitlathe.core.methods.hessian import damped
-from bitlathe.core.methods.statistics import Accumulator, statistics_of
-from bitlathe.core.models.description import Linear
+from bitlathe.core.methods.statistics import Accumulator
 from bitlathe.core.system.ranks import Ranks
+from bitlathe.core.system.shares import TILE
+from bitlathe.core.system.transfers import upload
 
-TILE = 1024  # rows of a linear whose errors may make up for one another
-DAMPING = 0.1  # on top of H's: one random probe for each token says less of G than a token says of H
-
-
-class Sensitivity:
-    """Sums G = gᵀg for the gradients g at each linear's output, in tiles along the diagonal."""
-
-    def __init__(self, linears: Sequence[Linear], device: torch.device, seed: int) -> None:
-        self._sums = {
-            linear.name: [Accumulator(min(TILE, linear.rows - start), device) for start in range(0, linear.rows, TILE)]
-            for linear in linears
-        }
-        self._random = torch.Generator(device).manual_seed(seed)
-
-    def probe(self, residual: Tensor) -> Tensor:
-        """A gradient for the residual stream [tokens, hidden]. An error counts relative to its token's size."""
-        noise = torch.randn(residual.shape, generator=self._random, device=residual.device)
-        return noise.div_(residual.float().norm(dim=-1, keepdim=True).clamp(min=1e-6)).to(residual.dtype)
-
-    def add(self, gradients: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Tensor:
-        """From each linear's gradients [tokens, rows], how much an error on each token counts."""
-        costs = []
-        for name, tiles in self._sums.items():
-            gradient = gradients[name].float()
-            # Left as they are, a few tokens' gradients would make up all of G.
-            tempered = gradient / gradient.norm(dim=-1, keepdim=True).clamp(min=1e-30).sqrt()
-            for sums, part in zip(tiles, tempered.split(TILE, -1), strict=True):
-                sums.add(part)
-            costs.append(gradient.square() @ weights[name].float().square().mean(-1))
-        return torch.stack(costs).sum(0).sqrt()
-
-    def merge(self, ranks: Ranks) -> dict[str, list[Tensor]]:
-        """Each linear's tiles of G over all workers, positive definite."""
-        return {name: [_hessian(each.merge(ranks)) for each in tiles] for name, tiles in self._sums.items()}
+DAMPING = 0.15  # on top of H's: one drawn label for each token says less of G than a token says of H
 
 
-def _hessian(sums: Accumulator) -> Tensor:
-    statistics = statistics_of([sums])
-    statistics.without_overflow()
-    hessian = damped(statistics)[0]
-    hessian.diagonal().mul_(1 + DAMPING)
-    return hessian * statistics.moments[0].diagonal().mean().clamp(min=1e-30)
+@dataclass(frozen=True)
+class Fisher:
+    sizes: Tensor  # the mean of |g|² |x|² over all tokens: one value, or one for each expert
+    tiles: list[Tensor]  # along the diagonal of G, which experts share. With none, all rows cost alike
+
+    def to(self, device: torch.device, experts: list[int]) -> "Fisher":
+        """In float32, and for these experts alone if any are named."""
+        sizes = self.sizes[experts] if experts else self.sizes
+        return Fisher(upload(sizes, device), [upload(tile, device).float() for tile in self.tiles])
+
+    def row_costs(self, rows: int) -> Tensor:
+        """G's diagonal."""
+        return torch.cat([tile.diagonal() for tile in self.tiles]) if self.tiles else self.sizes.new_ones(rows) / rows
+
+
+class FisherSums:
+    """For one linear. With `rows` of 0 it keeps no G."""
+
+    def __init__(self, rows: int, experts: int, device: torch.device) -> None:
+        self.sizes = torch.zeros(experts, device=device)
+        self._tiles = [Accumulator(min(TILE, rows - start), device) for start in range(0, rows, TILE)]
+
+    def add(self, gradients: Tensor, squares: Tensor) -> None:
+        """Finite gradients [tokens, rows], and their `squared_norms`."""
+        tempering = squares.clamp(min=1e-36).pow(-0.25)  # or a few tokens' gradients would make up all of G
+        for sums, part in zip(self._tiles, gradients.split(TILE, -1), strict=True):
+            sums.add(part, tempering)
+
+    def merge(self, ranks: Ranks, tokens: int) -> Fisher:
+        """Over all workers, and on the host. The tiles are positive definite, and in bfloat16 to spare the disk."""
+        ranks.add_up(self.sizes)
+        tiles = []
+        for sums in self._tiles:
+            statistics = sums.merge(ranks).statistics()
+            statistics.without_overflow()
+            tiles.append(damped(statistics)[0] * statistics.moments[0].diagonal().mean().clamp(min=1e-30))
+            tiles[-1].diagonal().mul_(1 + DAMPING)
+        trace = sum(tile.diagonal().sum() for tile in tiles)
+        sizes = (self.sizes / tokens).nan_to_num(0, 0, 0)
+        return Fisher(sizes.cpu(), [(tile / trace).bfloat16().cpu() for tile in tiles])
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    """[tokens, width] -> float32 [tokens]. A token that is not finite counts for nothing."""
+    norms: Tensor = torch.linalg.vector_norm(rows.detach(), dim=-1)
+    return norms.float().square().nan_to_num_(0, 0, 0)

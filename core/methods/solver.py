@@ -1,36 +1,39 @@
 """One method on a batch of weights that are alike: a dense input's readers, or the same linear of several experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from bitlathe.core.methods.catalog import Method
 from bitlathe.core.methods.gptq import gptq
 from bitlathe.core.methods.grids import clipped_jointly, round_to_nearest
-from bitlathe.core.methods.hessian import diagonal, factor
+from bitlathe.core.methods.hessian import diagonal, factor, pivots
 from bitlathe.core.methods.quantizer import Quantizer, Rounded
 from bitlathe.core.methods.two_sided import in_stages
 
 
 def importance(method: Method, hessian: Tensor) -> Tensor:
-    """What a squared rounding error costs in each column, once the method has done what it can."""
-    return factor(hessian).importance if method.compensates else diagonal(hessian)
+    """What a squared rounding error costs in each column, once the method has done what it can. Uses `hessian` up."""
+    return pivots(hessian) if method.compensates else diagonal(hessian).clone()
 
 
-def solve(
-    method: Method, weight: Tensor, hessian: Tensor | None, quantizer: Quantizer, outputs: Sequence[Tensor] = ()
-) -> tuple[Rounded, list[float | None]]:
-    """The batch on its grid, and for each entry the extra damping that it needed (None: none was enough)."""
-    undamped: list[float | None] = [0.0] * len(weight)
-    if hessian is not None and method.compensates:
-        factored = factor(hessian)
+class Solver:
+    """For the weights that read one batch of inputs. `hessian` makes a new damped H, as copies of it are dear."""
 
-        def sweep(targets: Tensor, rows: Tensor | None = None) -> Rounded:
-            return gptq(
-                targets, hessian, factored, quantizer if rows is None else quantizer.rows(rows), method.descents
-            )
+    def __init__(self, method: Method, hessian: Callable[[], Tensor] | None) -> None:
+        self._method, self._make_hessian = method, hessian
+        self.factor = factor(hessian()) if hessian and method.compensates else None
 
-        return in_stages(weight, outputs, sweep) if outputs else sweep(weight), factored.extra_damping
-    if hessian is not None and method.scales:
-        return quantizer.rounded(weight, *clipped_jointly(weight, hessian, quantizer)), undamped
-    return round_to_nearest(weight, quantizer), undamped
+    def solve(self, weight: Tensor, quantizer: Quantizer, tiles: Sequence[Tensor] = (), band: int = 0) -> Rounded:
+        """The batch on its grid: in stages if the `tiles` of a G are given, or else `band` rows at a time."""
+        if tiles and (factored := self.factor):
+            return in_stages(weight, tiles, lambda targets, rows: gptq(targets, factored, quantizer.rows(rows)))
+        bands = (slice(start, start + band) for start in range(0, weight.shape[1], band)) if band else [slice(None)]
+        return Rounded.joined([self._one_sided(weight[:, rows], quantizer.rows(rows)) for rows in bands])
+
+    def _one_sided(self, weight: Tensor, quantizer: Quantizer) -> Rounded:
+        if self.factor:
+            return gptq(weight, self.factor, quantizer)
+        if self._make_hessian and self._method.scales:
+            return quantizer.rounded(weight, *clipped_jointly(weight, self._make_hessian(), quantizer))
+        return round_to_nearest(weight, quantizer)

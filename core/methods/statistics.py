@@ -1,15 +1,14 @@
 """All that the searches know of the calibration data: for each input X, its Hessian H = XᵀX / tokens."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from bitlathe.core.system.ranks import Ranks
-from bitlathe.kernels.gram import add_gram, mirrored
-
-ROWS_AT_ONCE = 2048  # fewer, and adding to H costs more than computing it
+from bitlathe.core.system.transfers import upload
+from bitlathe.kernels.gram import add_gram, mirror, product
 
 
 @dataclass(frozen=True)
@@ -27,76 +26,85 @@ class Statistics:
 
     moments: Tensor  # float32 [batch, columns, columns]
     tokens: tuple[int, ...]
-    peaks: Tensor  # [batch, columns], the largest magnitudes seen
+    peaks: Tensor | None  # [batch, columns], the largest magnitudes seen
     drift: Drift | None = None
-    outputs: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)  # by reader, the tiles of its G
+    unweighted: Tensor | None = None  # the moments with all tokens alike, where errors are to be reported on those
+
+    @property
+    def plain(self) -> Tensor:
+        return self.moments if self.unweighted is None else self.unweighted
 
     def without_overflow(self) -> list[int]:
         """Replace each H that is not finite by the identity, in place, and say which."""
-        broken: list[int] = (~self.moments.sum((1, 2)).isfinite()).nonzero().flatten().tolist()
+        broken = [entry for entry, total in enumerate(self.moments.sum((1, 2)).tolist()) if not math.isfinite(total)]
         for entry in broken:
             self.moments[entry].zero_().diagonal().fill_(1)
+            if self.unweighted is not None:
+                self.unweighted[entry] = self.moments[entry]
             if self.drift:
                 self.drift.cross[entry] = self.drift.noise[entry] = 0
         return broken
 
 
 class Accumulator:
-    """Sums over micro-batches, and over workers."""
+    """Sums over micro-batches, and over workers, for a batch of inputs."""
 
-    def __init__(self, columns: int, device: torch.device, drift_width: int = 0) -> None:
-        self.total = torch.zeros(columns, columns, device=device)
-        self.cross = torch.zeros(2, drift_width, columns, device=device)  # for each half of the tokens
-        self.peaks = torch.zeros(columns, device=device)
-        self.tokens = 0
-        self._rows: list[Tensor] = []
-        self._drifts: list[Tensor] = []
+    def __init__(
+        self, columns: int, device: torch.device, drift_width: int = 0, batch: int = 1, *, peaks: bool = False
+    ) -> None:
+        self._total = torch.zeros(batch, columns, columns, device=device)
+        self._cross = torch.zeros(2, batch, drift_width, columns, device=device)  # for each half of the tokens
+        self.peaks = torch.zeros(batch, columns, device=device) if peaks else None
+        self._tokens = [0] * batch
+        self._stress: list[Tensor] = []
 
-    def add(self, rows: Tensor, weights: Tensor | None = None, drift: Tensor | None = None) -> None:
-        """rows [tokens, columns]; an error on a token counts as if multiplied by its weight."""
+    def add(self, rows: Tensor, weights: Tensor | None = None, drift: Tensor | None = None, entry: int = 0) -> None:
+        """rows [tokens, columns]; an error on a token counts as if multiplied by its weight.
+
+        A `drift` with fewer rows is that of the leading tokens.
+        """
         if not len(rows):
             return
-        self.peaks = self.peaks.maximum(rows.amax(0).maximum(-rows.amin(0)))
-        self.tokens += len(rows)
-        for waiting, each in ((self._rows, rows), (self._drifts, drift)):
-            if each is not None:
-                waiting.append(each if weights is None else each * weights[:, None].to(each.dtype))
-        if sum(map(len, self._rows)) >= ROWS_AT_ONCE:
-            self.flush()
+        if self.peaks is not None:
+            self.peaks[entry].clamp_min_(rows.amax(0).maximum(-rows.amin(0)))
+        self._tokens[entry] += len(rows)
+        if weights is not None:
+            weights = upload(weights[:, None].to(rows.dtype), rows.device)
+            rows, drift = rows * weights, None if drift is None else drift * weights[: len(drift)]
+        add_gram(self._total[entry], rows)
+        if drift is not None:
+            halves = drift.tensor_split(2), rows[: len(drift)].tensor_split(2)
+            for total, moved, inputs in zip(self._cross, *halves, strict=True):
+                total[entry].add_(product(moved.T, inputs))
 
-    def flush(self) -> None:
-        if self._rows:
-            rows = _joined(self._rows)
-            add_gram(self.total, rows)
-            if self._drifts:
-                halves = zip(self.cross, _joined(self._drifts).tensor_split(2), rows.tensor_split(2), strict=True)
-                for total, drift, inputs in halves:
-                    total += drift.T @ inputs
-        self._rows, self._drifts = [], []
+    def stress(self, rows: Tensor, weights: Tensor) -> None:
+        """Make a few rows that have been added count more for the solver: as if each came again, times its weight."""
+        self._stress.append(rows * upload(weights[:, None].to(rows.dtype), rows.device))
 
     def merge(self, ranks: Ranks) -> "Accumulator":
         """Take in what the other workers have summed."""
-        self.flush()
         if ranks.size > 1:
-            tokens, peaks = zip(*ranks.collect((self.tokens, self.peaks.cpu())), strict=True)
-            self.tokens = sum(tokens)
-            self.peaks.copy_(torch.stack(peaks).amax(0))
-            for total in (self.total, self.cross):
+            self._tokens = [*map(sum, zip(*ranks.collect(self._tokens), strict=True))]
+            if self.peaks is not None:
+                self.peaks.copy_(torch.stack(ranks.collect(self.peaks.cpu())).amax(0))
+            everyones = ranks.collect([each.cpu() for each in self._stress])
+            self._stress = [upload(each, self._total.device) for theirs in everyones for each in theirs]
+            for total in (self._total, self._cross):
                 if total.numel():
                     ranks.add_up(total)
         return self
 
-
-def statistics_of(sums: Sequence[Accumulator], drift_of_output: bool = False) -> Statistics:
-    for each in sums:
-        each.flush()
-    moments = torch.stack([mirrored(each.total).div_(max(each.tokens, 1)) for each in sums])
-    drift = None
-    if sums[0].cross.numel():
-        first, second = torch.stack([each.cross / max(each.tokens, 1) for each in sums]).unbind(1)
-        drift = Drift(first + second, first - second, drift_of_output)
-    return Statistics(moments, tuple(each.tokens for each in sums), torch.stack([each.peaks for each in sums]), drift)
-
-
-def _joined(chunks: list[Tensor]) -> Tensor:
-    return torch.cat(chunks) if len(chunks) > 1 else chunks[0]
+    def statistics(self, drift_of_output: bool = False) -> Statistics:
+        """This uses the sums up: a second copy of a wide H may not fit."""
+        tokens = upload(torch.tensor(self._tokens, device="cpu").clamp(min=1)[:, None, None], self._total.device)
+        unweighted = None
+        if self._stress:
+            unweighted = self._total / tokens
+            mirror(unweighted)
+            add_gram(self._total[0], torch.cat(self._stress))
+        mirror(self._total)
+        drift = None
+        if self._cross.numel():
+            first, second = self._cross.div_(tokens)
+            drift = Drift(first + second, first - second, drift_of_output)
+        return Statistics(self._total.div_(tokens), tuple(self._tokens), self.peaks, drift, unweighted)

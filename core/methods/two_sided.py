@@ -12,29 +12,29 @@ STAGES = 16  # rows within a stage are rounded together, and cannot make up for 
 
 
 def in_stages(weight: Tensor, tiles: Sequence[Tensor], solve: Callable[[Tensor, Tensor], Rounded]) -> Rounded:
-    """Round weight [1, rows, columns] in stages, the rows that matter most first. `tiles` lie along G's diagonal.
+    """Round weight [batch, rows, columns] in stages, the rows that matter most first.
 
-    `solve` is given a stage's targets, and which rows they are.
+    `tiles` lie along the diagonal of G, which the batch shares. `solve` is given a stage's targets, and their rows.
     """
     plans, first = [], 0
     for tile in tiles:
-        factored = factor(tile[None])
+        factored = factor(tile[None].clone())
         plans.append((factored.order[0] + first, factored.coupling[0]))
         first += len(tile)
-    misses, stages, order = torch.empty_like(weight[0]), [], []
+    misses, stages, order = torch.empty_like(weight), [], []
     for stage in range(STAGES):
         rows, shifts = [], []
         for ranked, coupling in plans:
             here = slice(len(ranked) * stage // STAGES, len(ranked) * (stage + 1) // STAGES)
             # The shift that zeroes this stage's terms in the factor's sum of squares.
-            pull = coupling[here, : here.start] @ misses[ranked[: here.start]]
-            shifts.append(torch.linalg.solve_triangular(coupling[here, here], pull, upper=False, unitriangular=True))
+            shares = torch.linalg.solve_triangular(
+                coupling[here, here], coupling[here, : here.start], upper=False, unitriangular=True
+            )
+            shifts.append(shares.expand(len(weight), -1, -1) @ misses.index_select(1, ranked[: here.start]))
             rows.append(ranked[here])
         if len(chosen := torch.cat(rows)):
-            stages.append(solve(weight[:, chosen] + torch.cat(shifts), chosen))
-            misses[chosen] = weight[0, chosen] - stages[-1].dequantize()[0]
+            original = weight.index_select(1, chosen)
+            stages.append(solve(original + torch.cat(shifts, 1), chosen))
+            misses.index_copy_(1, chosen, original - stages[-1].dequantize())
             order.append(chosen)
-    back = torch.cat(order).argsort()
-    parts = zip(*((each.levels, each.scales, each.zeros) for each in stages), strict=True)
-    levels, scales, *zeros = (torch.cat(each, 1)[:, back] for each in parts if each[0] is not None)
-    return Rounded(levels, scales, zeros[0] if zeros else None)
+    return Rounded.joined(stages).rows(torch.cat(order).argsort())

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -12,6 +13,7 @@ from transformers.masking_utils import sdpa_mask
 from bitlathe.kernels.attention import TILE, causal_attention
 
 SDPA = "bitlathe_sdpa"
+SCORES_AT_ONCE = 1 << 27  # where torch has no fused kernel for a model's heads, it holds them all in float32
 
 
 def _attend(
@@ -19,7 +21,11 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if query.is_cpu and attention_mask is None and query.shape[2] == key.shape[2] > TILE:
         return causal_attention(query, key, value, kwargs.get("scaling") or query.shape[-1] ** -0.5), None
-    return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    samples = max(1, SCORES_AT_ONCE // (query.shape[1] * query.shape[2] * key.shape[2]))
+    if attention_mask is not None or len(query) <= samples:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    parts = zip(*(each.split(samples) for each in (query, key, value)), strict=True)
+    return torch.cat([sdpa_attention_forward(module, q, k, v, None, **kwargs)[0] for q, k, v in parts]), None
 
 
 def repeatable_backward() -> AbstractContextManager[object]:

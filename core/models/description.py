@@ -16,6 +16,11 @@ def numbered(name: str, expert: int) -> str:
     return name.replace(EXPERT, str(expert))
 
 
+def expert_pattern(module: str) -> str:
+    """An expert's linear under the name that stands for all experts."""
+    return ".".join(EXPERT if part.isdecimal() else part for part in module.split("."))
+
+
 class Config(dict[str, Any]):
     """The language model's part of config.json, with its family's defaults filled in."""
 
@@ -139,7 +144,7 @@ class Input:
     def of_expert(self, expert: int) -> "Input":
         """A `per_expert` input, with one expert's names."""
         fold = self.fold and replace(self.fold, source=numbered(self.fold.source, expert))
-        return Input(tuple(numbered(name, expert) for name in self.expert_readers), fold)
+        return Input(tuple(numbered(name, expert) for name in self.expert_readers), fold, per_expert=True)
 
 
 @dataclass(frozen=True)
@@ -184,6 +189,11 @@ class Block:
     def values(self) -> Linear | None:
         """The linear that makes attention's values, if the block has one of its own."""
         return next((each for each in self.linears[::-1] if each.parts[-1].kv_heads), None)
+
+    @property
+    def down(self) -> Linear | None:
+        """The routed experts' down projection, if it has any."""
+        return next((each for each in self.linears[::-1] if each.routed), None)
 
     @property
     def cache_scales(self) -> tuple[str, ...]:

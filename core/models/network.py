@@ -10,8 +10,12 @@ from torch import Tensor, nn
 
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.models.architecture import Architecture
-from bitlathe.core.models.experts import RoutedExperts
+from bitlathe.core.models.experts import Projection, RoutedExperts, fetching
+from bitlathe.core.models.lazy import LazyBlock
 from bitlathe.core.models.weights import Weights
+from bitlathe.core.system.devices import total_memory
+from bitlathe.core.system.shares import RESIDENT_EXPERTS
+from bitlathe.core.system.transfers import upload
 
 Pass = Callable[[Tensor], Tensor]
 
@@ -69,19 +73,35 @@ class Network(ABC):
 
         return reach
 
+    def on_device(self, index: int, weights: Mapping[str, Tensor], sharers: int = 1) -> LazyBlock:
+        """A block's weights, sent as they are needed. `sharers` such blocks divide the room for experts."""
+        room = int(RESIDENT_EXPERTS * total_memory(self.device)) // sharers
+        return LazyBlock(self.architecture, index, lambda name: upload(weights[name], self.device), room)
+
+    def load_block(self, index: int, weights: Weights) -> nn.Module:
+        return self.build_block(index, self.on_device(index, weights.block(index)))
+
     def build_block(self, index: int, weights: Mapping[str, Tensor]) -> nn.Module:
-        """Block `index` filled with `weights`, which it shares where they have the right device and dtype."""
+        """Block `index` filled with `weights`, which it shares where they have the right device and dtype.
+
+        An expert's are looked up each time it is used.
+        """
         block: nn.Module = deepcopy(self._blocks[index], {id(self._model.config): self._model.config})
-        description, rest = self.architecture.blocks[index], dict(weights)
+        description = self.architecture.blocks[index]
+        routed: set[str] = set()
         if experts := description.experts:
+
+            def projection(name: str) -> Projection:
+                routed.add(name)
+                return fetching(lambda: self._cast(weights[name]))
+
             path = self.module_path(experts.module)
-            stacks = [
-                [self._cast(rest.pop(f"{name}.weight")) for name in experts.names(e)] for e in range(experts.count)
-            ]
-            block.set_submodule(path, RoutedExperts(block.get_submodule(path), stacks))
+            projections = [[projection(f"{name}.weight") for name in experts.names(e)] for e in range(experts.count)]
+            block.set_submodule(path, RoutedExperts(block.get_submodule(path), projections))
         parts: dict[str, list[Tensor]] = {}
-        for name, tensor in rest.items():
-            parts.setdefault(self.module_path(name), []).append(self._cast(tensor, name in description.full_precision))
+        for name in (name for name in weights if name not in routed):
+            tensor = self._cast(weights[name], name in description.full_precision)
+            parts.setdefault(self.module_path(name), []).append(tensor)
         state = {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in parts.items()}
         # With no shared experts, transformers still builds an MLP of width 0.
         empty = {name: each for name, each in block.named_parameters() if not each.numel()}

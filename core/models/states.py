@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from io import BufferedIOBase
 from itertools import groupby, islice
@@ -16,6 +17,7 @@ from bitlathe.core.errors import RunFailed
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.weights import Weights
 from bitlathe.core.system.disk import flush_to_disk
+from bitlathe.core.system.transfers import Arrival, download, upload
 
 EMBEDDED = 512  # about how many tokens are embedded at once
 
@@ -32,6 +34,10 @@ class Batch:
         if min(self.lengths) == max(self.lengths):
             return rows.flatten(0, 1)
         return torch.cat([sample[:length] for sample, length in zip(rows, self.lengths, strict=True)])
+
+    def firsts(self, tensor: Tensor) -> Tensor:
+        """The same -> [samples, width], the first token of each."""
+        return tensor.reshape(len(self.lengths), max(self.lengths), -1)[:, 0]
 
     def peaks(self, hidden: Tensor) -> Tensor:
         """[samples, longest, width] -> each sample's largest magnitude, without the padding."""
@@ -51,14 +57,19 @@ class States:
     dtype: torch.dtype
     dropped: frozenset[int] = frozenset()  # in the file, but left out of the batches
     pads: bool = True  # False: a batch holds samples of one length only
+    numbers: Sequence[int] = ()  # each sample's place among the run's, where that is known
 
     @classmethod
-    def of(cls, network: Network, path: Path, lengths: Sequence[int]) -> "States":
-        return cls(path, lengths, network.width, network.dtype, pads=network.pads)
+    def of(cls, network: Network, path: Path, lengths: Sequence[int], numbers: Sequence[int] = ()) -> "States":
+        return cls(path, lengths, network.width, network.dtype, pads=network.pads, numbers=numbers)
 
     @property
     def kept_lengths(self) -> list[int]:
         return [length for sample, length in enumerate(self.lengths) if sample not in self.dropped]
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths, default=0)
 
     @property
     def is_whole(self) -> bool:
@@ -69,13 +80,20 @@ class States:
 
     def following(self, path: Path) -> "States":
         """The file that these states' batches make when written in order."""
-        return replace(self, path=path, lengths=self.kept_lengths, dropped=frozenset())
+        numbers = [number for sample, number in enumerate(self.numbers) if sample not in self.dropped]
+        return replace(self, path=path, lengths=self.kept_lengths, dropped=frozenset(), numbers=numbers)
+
+    @contextmanager
+    def reading(self, device: torch.device) -> Iterator[Callable[[int], Tensor]]:
+        """Gives a function for the file's next so many rows."""
+        with self.path.open("rb") as file:
+            yield lambda rows: _read_rows(file, rows, self.width, self.dtype, device)
 
     def batches(self, tokens: int, device: torch.device) -> Iterator[Batch]:
-        with self.path.open("rb") as file:
+        with self.reading(device) as read:
             for group in micro_batches(self.lengths, tokens, self.pads):
                 lengths = [self.lengths[sample] for sample in group]
-                stored = read_rows(file, sum(lengths), self.width, self.dtype, device)
+                stored = read(sum(lengths))
                 if lengths[0] == lengths[-1] and self.dropped.isdisjoint(group):
                     yield Batch(list(group), lengths, stored.view(len(group), lengths[0], self.width))
                     continue
@@ -86,14 +104,33 @@ class States:
                     yield Batch(list(kept), [len(row) for row in kept.values()], hidden)
 
     def write(self, chunks: Iterable[Tensor]) -> None:
-        """A chunk is written only once the next is under way, so that a GPU does not wait for the disk."""
-        downloads = (_download(chunk.to(self.dtype)) for chunk in chunks)
-        with self.path.open("wb") as file:
-            previous = next(downloads, None)
-            while previous:
-                following = next(downloads, None)
-                write_rows(file, previous())
-                previous = following
+        with RowWriter(self.path) as writer:
+            for chunk in chunks:
+                writer.add(chunk.to(self.dtype))
+
+
+class RowWriter(AbstractContextManager["RowWriter"]):
+    """Files that grow side by side. Rows are written once the next are under way, so that a GPU need not wait."""
+
+    def __init__(self, *paths: Path) -> None:
+        self._files = [path.open("wb") for path in paths]
+        self._arriving: Arrival | None = None
+
+    def add(self, *rows: Tensor) -> None:
+        """One tensor for each file."""
+        earlier, self._arriving = self._arriving, download(*rows)
+        self._write(earlier)
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        with ExitStack() as files:
+            for file in self._files:
+                files.enter_context(file)
+            self._write(None if failure else self._arriving)
+
+    def _write(self, arriving: Arrival | None) -> None:
+        if arriving:
+            for file, rows in zip(self._files, arriving(), strict=True):
+                file.write(rows.contiguous().view(torch.uint8).numpy().data)
 
 
 @dataclass(frozen=True)
@@ -129,9 +166,12 @@ def micro_batches(lengths: Sequence[int], tokens: int, pads: bool = True) -> Ite
         first = last
 
 
-def embedded(path: Path, network: Network, weights: Weights, samples: Sequence[Sequence[int]]) -> States:
-    """The first block's input for `samples`, longest first."""
-    states = States.of(network, path, [len(ids) for ids in samples])
+def embedded(
+    path: Path, network: Network, weights: Weights, samples: Sequence[Sequence[int]], share: slice = slice(None)
+) -> States:
+    """The first block's input for a `share` of `samples`, which are longest first."""
+    numbers, samples = range(len(samples))[share], samples[share]
+    states = States.of(network, path, [len(ids) for ids in samples], numbers)
     embed = network.embedder(weights)
     alike = ([*group] for _, group in groupby(samples, len))
     ids = (
@@ -144,7 +184,10 @@ def embedded(path: Path, network: Network, weights: Weights, samples: Sequence[S
 def reshared(shares: Sequence[Streams], rank: int, size: int, path: Path) -> Streams:
     """One worker's share of the streams that another number of workers left."""
     lengths = sorted((length for share in shares for length in share.original.lengths), reverse=True)
-    mine = replace(shares[0], original=replace(shares[0].original, path=path, lengths=lengths[rank::size]))
+    known = (zip(share.original.lengths, share.original.numbers, strict=False) for share in shares)
+    numbers = [number for _, number in heapq.merge(*known, key=lambda pair: -pair[0])]
+    original = replace(shares[0].original, path=path, lengths=lengths[rank::size], numbers=numbers[rank::size])
+    mine = replace(shares[0], original=original)
     for states, *parts in zip(mine, *shares, strict=True):
         samples = (part.batches(1, torch.device("cpu")) for part in parts)
         ordered = heapq.merge(*samples, key=lambda batch: -batch.lengths[0])
@@ -160,25 +203,8 @@ def advanced(network: Network, index: int, block: nn.Module, states: States, pat
     return following
 
 
-def read_rows(file: BufferedIOBase, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _read_rows(file: BufferedIOBase, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     buffer = torch.empty(rows, width, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
     if file.readinto(buffer.view(torch.uint8).numpy().data) != buffer.nbytes:
         raise RunFailed("A file of hidden states in the work folder is cut short. Delete that folder and start again.")
-    return buffer.to(device, non_blocking=True)
-
-
-def write_rows(file: BufferedIOBase, rows: Tensor) -> None:
-    file.write(rows.contiguous().cpu().view(torch.uint8).numpy().data)
-
-
-def _download(tensor: Tensor) -> Callable[[], Tensor]:
-    """Start a copy to pinned memory. What is returned waits for that copy alone, not for later work."""
-    if not tensor.is_cuda:
-        return lambda: tensor
-    copy, done = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream(tensor.device).record_event()
-
-    def arrived() -> Tensor:
-        done.synchronize()
-        return copy
-
-    return arrived
+    return upload(buffer, device)

@@ -22,19 +22,22 @@ class TensorFiles:
         self._unmappable: dict[Path, dict[str, Tensor]] = {}
         self.headers = headers or read_headers(Path(folder), self._bin_headers, names)
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, entry: int | None = None) -> Tensor:
+        """The tensor, or one `entry` of its first dimension."""
         info = self.headers[name]
         try:
             if info.offset is None:
-                return self._open_bin(info.file)[name].detach().clone(memory_format=torch.contiguous_format)
-            data = torch.empty(info.nbytes, dtype=torch.uint8, device="cpu")
+                whole = self._open_bin(info.file)[name].detach()
+                return (whole if entry is None else whole[entry]).clone(memory_format=torch.contiguous_format)
+            size, shape = (info.nbytes, info.shape) if entry is None else (info.nbytes // info.shape[0], info.shape[1:])
+            data = torch.empty(size, dtype=torch.uint8, device="cpu")
             with info.file.open("rb") as file:
-                file.seek(info.offset)
-                if file.readinto(data.numpy().data) != info.nbytes:
+                file.seek(info.offset + size * (entry or 0))
+                if file.readinto(data.numpy().data) != size:
                     raise OSError("the file has become shorter")
         except (OSError, Refused) as error:
             raise RunFailed(f"{name} can no longer be read from {info.file} ({error}). Restore the file.") from None
-        return data.view(getattr(torch, DTYPES[info.dtype][0])).reshape(info.shape)
+        return data.view(getattr(torch, DTYPES[info.dtype][0])).reshape(shape)
 
     def _bin_headers(self, path: Path) -> Headers:
         return {
@@ -43,8 +46,8 @@ class TensorFiles:
         }
 
     def _open_bin(self, path: Path) -> dict[str, Tensor]:
-        if path in self._unmappable:
-            return self._unmappable[path]
+        if kept := self._unmappable.get(path):
+            return kept
         self._unmappable.clear()
         mappable = zipfile.is_zipfile(path)  # the format before PyTorch 1.6 is read whole, so the last file is kept
         try:

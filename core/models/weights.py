@@ -8,21 +8,23 @@ from torch import Tensor
 
 from bitlathe.core.models.adapter import Adapter
 from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.lazy import LazyBlock
 
 
 class Weights(ABC):
-    """Tensors are read afresh each time, so callers may change them."""
+    """Each call reads afresh, so callers may change them."""
 
     architecture: Architecture
     folder: Path
 
     @abstractmethod
-    def block(self, index: int) -> dict[str, Tensor]:
-        """The tensors that `architecture.block_shapes(index)` lists."""
-
-    @abstractmethod
     def tensor(self, name: str) -> Tensor:
         """One tensor, by its full name."""
+
+    def block(self, index: int) -> LazyBlock:
+        """The tensors that `architecture.block_shapes(index)` lists. An expert's are read at each use."""
+        path = self.architecture.block_path(index)
+        return LazyBlock(self.architecture, index, lambda name: self.tensor(f"{path}.{name}"))
 
     def embedding(self) -> Tensor:
         return self.tensor(self.architecture.embedding)

@@ -1,81 +1,183 @@
-"""The memory and the disk that a run will need."""
+"""The memory and the disk that a run will need. tests/benchmarks/true_size.py and run_budget.py hold it to account."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bitlathe.core.events import Finding
-from bitlathe.core.formats.format import Scheme
-from bitlathe.core.models.description import Block
+from bitlathe.core.models.description import Block, Linear
 from bitlathe.core.planning.footprint import FLOAT32, PLAIN
 from bitlathe.core.planning.plan import Plan
-from bitlathe.core.settings import Sampling
+from bitlathe.core.planning.recipe import worker_count
+from bitlathe.core.settings import Job, Sampling
 from bitlathe.core.system.disk import describe_bytes
+from bitlathe.core.system.shares import CPU_SOLVE_BYTES, GPU_SOLVE, READ_AHEAD, RESIDENT_EXPERTS, TILE
 
 LIBRARIES = 600 << 20  # torch and transformers, before any weight is read
-MEASURED_TOKENS = 8192
+MEASURED_TOKENS, MEASURED_LENGTH = 8192, 512  # for a size: in all, and of a sample
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 2048, 16384  # of a micro-batch; a GPU halves its own until they fit
-EXPERT_BATCH = 1 << 30
 SCORE_COPIES = 3  # of the attention matrices: their values, and the gradients on both sides of the softmax
-MOMENT_COPIES, WEIGHT_COPIES = 4, 3  # the solver's, of the widest H and of the weights in hand
+BAND_COPIES = 4  # float32 copies of the rows that are being solved
+EXPERT_COPIES = 4  # the same of an expert's H and weights
+FACTOR_COPIES = 2  # of an H that is being factored, beside the sums that it is made from
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Its memory in bytes, by which a run sizes its batches. Where that is not known, it is taken to be ample."""
+
+    host: float = math.inf
+    card: int = 0  # 0: the run is on the CPU
+
+
+AMPLE = Machine()
 
 
 @dataclass(frozen=True)
 class RunEstimate:
     memory_bytes: int  # the peak, on the device that computes
     disk_bytes: int  # free space needed beside the output, the export included
+    host_memory_bytes: int = 0  # what a run on GPUs needs beside them, for all the workers
 
-    def shortages(self, memory: float, disk: float) -> Iterator[Finding]:
+    def shortages(self, memory: float, disk: float, host_memory: float = math.inf) -> Iterator[Finding]:
         """A warning for each that exceeds what is free. A run that fills the disk keeps its finished blocks."""
-        for what, needed, free, advice, setting in (
-            ("memory", self.memory_bytes, memory, "Close other programs, or use a larger machine.", "device"),
-            ("disk", self.disk_bytes, disk, "Make room, or choose an output on another disk.", "output"),
+        larger = "Close other programs, or use a larger machine."
+        for code, what, needed, free, advice, setting in (
+            ("memory", "memory", self.memory_bytes, memory, larger, "device"),
+            ("memory", "the host's memory", self.host_memory_bytes, host_memory, larger, "device"),
+            ("disk", "disk", self.disk_bytes, disk, "Make room, or choose an output on another disk.", "output"),
         ):
             if needed > free:
                 message = f"The run needs about {describe_bytes(needed)} of {what}, and {describe_bytes(free)} is free."
-                yield Finding(code=f"low-{what}", severity="warning", message=message, advice=advice, setting=setting)
+                yield Finding(code=f"low-{code}", severity="warning", message=message, advice=advice, setting=setting)
+
+    def __str__(self) -> str:
+        memory, disk = describe_bytes(self.memory_bytes), describe_bytes(self.disk_bytes)
+        if self.host_memory_bytes:
+            return f"about {memory} on each GPU, {describe_bytes(self.host_memory_bytes)} of memory and {disk} of disk"
+        return f"about {memory} of memory and {disk} of disk"
 
 
-def estimate_run(plan: Plan) -> RunEstimate:
+def estimate_run(plan: Plan, machine: Machine = AMPLE) -> RunEstimate:
     """A plan that was made for a target alone, as `check` makes it, is taken to have the default samples."""
-    sampling = plan.target if isinstance(plan.target, Sampling) else Sampling.checked()
+    architecture, workers = plan.architecture, worker_count(plan.target) if isinstance(plan.target, Job) else 1
+    table = PLAIN * architecture.config.size("hidden_size") * architecture.config.size("vocab_size")
+    prelude = 0
+    if derivation := architecture.derivation:
+        held = {derivation.built_outer[name] for name in derivation.prelude}  # as each block runs the whole prelude
+        prelude = PLAIN * sum(math.prod(shape) for name, shape in derivation.outer.items() if name in held)
+    results = max(_results(plan, block, workers) for block in _kinds(plan))
+    if not machine.card:
+        each = max(2 * table, block_bytes(plan, Machine(machine.host / workers)) + results // workers)
+        return RunEstimate(workers * (LIBRARIES + prelude + each), _disk(plan))
+    waiting = (
+        min(workers * _routed(block), READ_AHEAD * machine.host) + workers * _dense(block) for block in _kinds(plan)
+    )
+    host = workers * (LIBRARIES + prelude) + max(2 * table, 2 * int(max(waiting)) + 2 * results)  # two blocks of each
+    return RunEstimate(LIBRARIES + max(2 * table, block_bytes(plan, machine)), _disk(plan), host)
+
+
+def block_bytes(plan: Plan, machine: Machine) -> int:
+    """The most that one worker holds on its device for any block."""
+    return max(_block_bytes(plan, block, machine) for block in _kinds(plan))
+
+
+def row_work(columns: int) -> int:
+    """The bytes that a solve works in for each row of a dense linear."""
+    return FLOAT32 * BAND_COPIES * columns
+
+
+def expert_work(down: Linear) -> int:
+    """The same for each expert of a batch."""
+    return FLOAT32 * EXPERT_COPIES * (down.rows + down.columns) ** 2
+
+
+def _block_bytes(plan: Plan, block: Block, machine: Machine) -> int:
+    """Its weights, and the largest of what its passes, its dense solves and its batches of experts work in."""
+    refits, calibrated = plan.recipe.method.refits, plan.recipe.calibrated
+    copies = 2 if refits else 1  # the block as it is quantized so far
+    weights = copies * _dense(block) + min(copies * _routed(block), RESIDENT_EXPERTS * (machine.card or machine.host))
+    room = int(GPU_SOLVE * machine.card) or CPU_SOLVE_BYTES
+    dense = {linear.name: linear for linear in block.linears if not linear.routed}
+    shapes = [
+        (sum(dense[name].rows for name in each.readers), dense[each.readers[0]].columns)
+        for each in block.inputs
+        if each.readers
+    ]
+    hessians = [FLOAT32 * columns**2 if calibrated else 0 for _, columns in shapes]
+    work = [sum(hessians) + _activations(plan, block, machine)] if calibrated else []
+    for (rows, columns), hessian in zip(shapes, hessians, strict=True):
+        solving = hessian + FLOAT32 * rows * columns + min(room, rows * row_work(columns))
+        work.append(sum(hessians) + (copies - 1) * hessian + max(FACTOR_COPIES * hessian, solving))
+    if down := block.down:
+        work.append(expert_work(down) * min(down.count, max(1, room // expert_work(down))))
+    return int(weights) + max(work, default=0)
+
+
+def _activations(plan: Plan, block: Block, machine: Machine) -> int:
+    """Of one micro-batch: about twice the outputs of attention or of the MLP, and all of them on the way back."""
+    sampling, config = _sampling(plan), plan.architecture.config
+    tokens = max(sampling.seq_len, GPU_BATCH_TOKENS if machine.card else CPU_BATCH_TOKENS)
+    attention, others = 0, 0
+    for linear in block.linears:
+        if linear.kind == "attention":
+            attention += linear.rows
+        else:
+            others += linear.rows * (block.experts.per_token if linear.routed and block.experts else 1)
+    if not plan.recipe.measures:
+        return 2 * PLAIN * tokens * max(attention, others)
+    length = sampling.seq_len if plan.recipe.method.refits else min(sampling.seq_len, MEASURED_LENGTH)
+    tokens = max(length, CPU_BATCH_TOKENS)  # a GPU takes more only if they fit
+    scores = FLOAT32 * config.size("num_attention_heads") * length
+    return tokens * (2 * PLAIN * (attention + others) + SCORE_COPIES * scores)
+
+
+def _results(plan: Plan, block: Block, workers: int) -> int:
+    """A byte for each code, which every worker needs if the block is refitted, and the packed shard."""
+    packed = sum(linear.count * plan.scheme.nbytes(linear.rows, linear.columns) for linear in block.linears)
+    codes = sum(linear.parameters for linear in block.linears)
+    return packed + codes * (workers if plan.recipe.method.refits else min(workers, 2))
+
+
+def _disk(plan: Plan) -> int:
+    sampling, architecture = _sampling(plan), plan.architecture
     tokens = sampling.samples * sampling.seq_len if plan.recipe.calibrated else 0
-    architecture = plan.architecture
-    hidden = architecture.config.size("hidden_size")
-    blocks = {id(block): block for block in architecture.blocks}.values()
-    table = PLAIN * hidden * architecture.config.size("vocab_size")
-    peak = max(2 * table, *(_block_memory(block, plan.scheme, plan.recipe.calibrated) for block in blocks))
-    width = hidden  # of a token's row between blocks
+    width = architecture.config.size("hidden_size")  # of a token's row between blocks
     if derivation := architecture.derivation:
         width = sum(derivation.passing.widths(sampling.seq_len))
-        held = {derivation.built_outer[name] for name in derivation.prelude}  # as each block runs the whole prelude
-        peak += PLAIN * sum(math.prod(shape) for name, shape in derivation.outer.items() if name in held)
-    copies = 3 if any(block.experts for block in blocks) else 2  # before and after a block, and the routed tokens
-    states = copies * PLAIN * width * tokens
-    if plan.recipe.method.refits:  # a quantized copy of the block and of its states, and a backward pass
-        states *= 2
-        batch = max(sampling.seq_len, min(CPU_BATCH_TOKENS, tokens))
-        scores = FLOAT32 * architecture.config.size("num_attention_heads") * batch * sampling.seq_len
-        peak += PLAIN * max(map(_parameters, blocks)) + SCORE_COPIES * scores
-    if plan.recipe.fitted:  # measuring keeps every block's input, and is over before the export grows
-        tokens = min(MEASURED_TOKENS, tokens)
-        states = max(states, (len(architecture.blocks) + 4) * PLAIN * width * tokens - plan.size_bytes)
-        peak += PLAIN * max(map(_parameters, blocks))  # its gradients
-    return RunEstimate(LIBRARIES + peak, plan.size_bytes + states)
+    refits = plan.recipe.method.refits
+
+    def row(block: Block) -> int:
+        """The states before and after it; what a refit keeps of each input; and the routed tokens."""
+        found = (4 + len(block.inputs)) * width if refits else 2 * width
+        if block.experts and (down := block.down):
+            found += (2 if refits else 1) * width + block.experts.per_token * down.columns
+        return found
+
+    scratch = PLAIN * tokens * max(map(row, _kinds(plan)))
+    if not plan.recipe.measures:
+        return plan.size_bytes + scratch
+    # The backward pass keeps every block's input, but is over before the export grows. Its tiles of G go as it does.
+    inputs = (len(architecture.blocks) + 2) * PLAIN * width * (tokens if refits else min(MEASURED_TOKENS, tokens))
+    tiled = (
+        each for block in architecture.blocks for each in block.linears if not each.routed or each.split == "columns"
+    )
+    tiles = PLAIN * sum(each.rows * min(each.rows, TILE) for each in tiled)
+    return max(plan.size_bytes, tiles, inputs) + scratch
 
 
-def _block_memory(block: Block, scheme: Scheme, calibrated: bool) -> int:
-    """The block, its packed result, H for each distinct dense input, and the solver's copies."""
-    packed = sum(linear.count * scheme.nbytes(linear.rows, linear.columns) for linear in block.linears)
-    dense = {linear.name: linear for linear in block.linears if not linear.routed}
-    inputs = [dense[each.readers[0]].columns for each in block.inputs if each.readers]
-    moments = [FLOAT32 * columns**2 for columns in inputs] if calibrated else []
-    largest = max((FLOAT32 * linear.rows * linear.columns for linear in dense.values()), default=0)
-    routed = sum(FLOAT32 * linear.parameters for linear in block.linears if linear.routed)
-    dense_work = MOMENT_COPIES * max(moments, default=0) + WEIGHT_COPIES * largest
-    work = max(dense_work, min(EXPERT_BATCH, WEIGHT_COPIES * routed))
-    return PLAIN * _parameters(block) + packed + sum(moments) + work
+def _sampling(plan: Plan) -> Sampling:
+    return plan.target if isinstance(plan.target, Sampling) else Sampling.checked()
 
 
-def _parameters(block: Block) -> int:
-    return sum(linear.parameters for linear in block.linears) + sum(math.prod(shape) for _, shape in block.plain)
+def _kinds(plan: Plan) -> list[Block]:
+    return [*{id(block): block for block in plan.architecture.blocks}.values()]
+
+
+def _routed(block: Block) -> int:
+    return PLAIN * sum(linear.parameters for linear in block.linears if linear.routed)
+
+
+def _dense(block: Block) -> int:
+    linears = sum(linear.parameters for linear in block.linears if not linear.routed)
+    return PLAIN * (linears + sum(math.prod(shape) for _, shape in block.plain))

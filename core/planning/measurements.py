@@ -29,7 +29,7 @@ class Measurements(BaseModel):
     version: int = VERSION
     model: dict[str, str]  # a digest for each of its files
     calibration: str  # a digest of the tokens
-    blocks: list[dict[str, KlEstimate]]  # during the pass, only the last blocks
+    blocks: list[dict[str, KlEstimate]]  # during the pass, only the first blocks
 
     def covers(self, architecture: Architecture) -> bool:
         wanted = [{linear.name for linear in block.linears} for block in architecture.blocks]

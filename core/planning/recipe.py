@@ -60,6 +60,11 @@ class Recipe:
         return [target.format, *filter(None, [target.attention_format]), *(name for name in options if options[name])]
 
     @property
+    def measures(self) -> bool:
+        """Whether a backward pass comes before the first block."""
+        return self.fitted or self.method.refits
+
+    @property
     def head_bits(self) -> int:
         return self.target.head_bits or self.format.head_bits
 

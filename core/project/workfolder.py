@@ -32,7 +32,7 @@ class Batching(BaseModel):
     """How the work is cut up. Sums depend on their order, so a resumed run keeps this to get the same bytes."""
 
     tokens: int  # in one micro-batch
-    expert_bytes: int  # working memory for one batch of experts
+    expert_bytes: int  # working memory for one solve: a batch of experts, or a band of a dense input's rows
     threads: int
 
 
@@ -50,6 +50,7 @@ class Progress(BaseModel):
     # Since version 2:
     digests: dict[str, str] = {}  # of every file that resuming trusts, by its path in the work folder
     sources: dict[int, str] = {}  # for each finished block, a digest of the weights that it was made from
+    numbers: list[list[int]] = []  # as `lengths`, each sample's place among the run's; none if that is not known
     blames_model: bool = False  # the run failed on the model's values, so a new copy of its weights is expected
 
     @property
@@ -57,9 +58,13 @@ class Progress(BaseModel):
         """How many blocks are finished before the first that is not."""
         return next(index for index in range(len(self.sources) + 1) if index not in self.sources)
 
-    def after_block(self, seconds: float, batching: Batching, lengths: list[list[int]]) -> "Progress":
-        changes = {"batching": batching.model_copy(), "lengths": lengths, "seconds": self.seconds + seconds}
-        return self.model_copy(update=changes | {"blocks_done": self.blocks_done + 1})
+    def after_block(
+        self, seconds: float, batching: Batching, lengths: list[list[int]], numbers: list[list[int]]
+    ) -> "Progress":
+        changes = {"batching": batching.model_copy(), "lengths": lengths, "numbers": numbers}
+        return self.model_copy(
+            update=changes | {"seconds": self.seconds + seconds, "blocks_done": self.blocks_done + 1}
+        )
 
 
 def load_progress(work: Path) -> Progress | None:
@@ -105,6 +110,11 @@ def states_path(work: Path, block: int, rank: int, size: int) -> Path:
     return work / f"states-{block}.{rank}-of-{size}"
 
 
+def sensitivity_path(work: Path, block: int) -> Path:
+    """What the backward pass found for `block`."""
+    return work / MEASURING_NAME / f"sensitivity-{block}"
+
+
 class WorkFolder:
     """A file counts only once `progress.json` holds its digest; anything newer is made again on resuming."""
 
@@ -145,7 +155,7 @@ class WorkFolder:
             lines = "".join(f"{event.model_dump_json()}\n" for event in events)
             written = [*written, write_atomically(self.events_path(block), lines)]
         changes = {"sources": self.progress.sources | {block: source}, "blames_model": False}
-        spent = list(self.path.glob(f"states-{block}.*"))
+        spent = [*self.path.glob(f"states-{block}.*"), sensitivity_path(self.path, block)]
         self.record(*written, spent=spent, progress=progress.model_copy(update=changes))
 
     def blame_model(self) -> None:

@@ -88,8 +88,9 @@ def nan_blocks(summary: RunSummary) -> list[int]:
 class HeatScale:
     """A log scale up to a run's worst cell. The best twentieth share its low end, or one would wash out the rest."""
 
-    def __init__(self, summary: RunSummary) -> None:
-        shown = (cell.worst.error for cell in summary.cells.values() if summary.is_shown(cell.worst))
+    def __init__(self, summary: RunSummary, *, of_kl: bool = False) -> None:
+        cells = summary.cells.values()
+        shown = [cell.kl for cell in cells] if of_kl else [c.worst.error for c in cells if summary.is_shown(c.worst)]
         errors = sorted(error for error in shown if 0 < error < math.inf) or [1.0]
         self.low, self.high = errors[len(errors) // 20], errors[-1]
 

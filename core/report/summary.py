@@ -30,6 +30,7 @@ class Layer(NamedTuple):
     search: tuple[tuple[float, float], ...]
     damping: float | None
     bits: float | None
+    kl: float  # estimated; 0 where there is no estimate
 
     @classmethod
     def of(cls, event: LayerDone) -> "Layer":
@@ -38,7 +39,8 @@ class Layer(NamedTuple):
             error, rtn_error, held_out = event.held_out_error, event.held_out_rtn_error, True
         place = event.module, event.block, event.projection, event.expert
         solving = event.tokens, event.search, event.damping, event.bits
-        return cls(*place, error, rtn_error, held_out, event.error, *solving)
+        kl = event.kl_estimate if event.kl_estimate and 0 < event.kl_estimate < math.inf else 0.0
+        return cls(*place, error, rtn_error, held_out, event.error, *solving, kl)
 
     @property
     def badness(self) -> tuple[bool, bool, float]:
@@ -52,6 +54,7 @@ class Cell:
 
     worst: Layer
     layers: list[Layer] = field(default_factory=list)
+    kl: float = 0.0  # of all its layers
 
 
 @dataclass
@@ -70,6 +73,7 @@ class RunSummary:
     held_out_count: int = 0  # of layers
     saw_data: bool = False
     bits: set[float] = field(default_factory=set)  # all that layers were given, in a run that chose them
+    kl: float = 0.0  # the sum of the layers' estimates
 
     def add(self, event: Event) -> None:
         match event:
@@ -98,6 +102,8 @@ class RunSummary:
             self.bits.add(layer.bits)
         cell = self.cells.setdefault((layer.block, layer.projection), Cell(layer))
         cell.layers.append(layer)
+        cell.kl += layer.kl
+        self.kl += layer.kl
         if layer.badness > cell.worst.badness:
             cell.worst = layer
 

@@ -42,7 +42,7 @@ def timeline(summary: RunSummary, journal: Sequence[Entry], end: Finished | Fail
 def _lines(summary: RunSummary, entries: Sequence[Entry]) -> Iterator[Line]:
     """Each block is told in the attempt that made it: the last that began before it."""
     # A block's time is its attempt's start plus the blocks' own seconds, unless a measuring pass came between.
-    timed = summary.started is not None and not Recipe(summary.started.job).fitted
+    timed = summary.started is not None and not Recipe(summary.started.job).measures
     told, clock, going = 0, None, False
 
     def blocks_until(count: int) -> Iterator[Line]:

@@ -78,6 +78,8 @@ TITLES = {
     "gpu-unusable": "the GPU cannot be used",
     "kernel-fallback": "a fast kernel failed its check, and is not used",
     "low-disk": "the disk may be too full",
+    "no-gradients": "some blocks are refitted without gradients",
+    "run-estimate": "what the run will need",
     "low-memory": "there may be too little memory",
     "out-of-memory": "memory ran out, so batches are smaller",
     # The data

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bitlathe.core.events import Finding, Finished, Phase, Started
 from bitlathe.core.report.settings import value_label
-from bitlathe.core.report.summary import Basis, Layer, RunSummary
+from bitlathe.core.report.summary import Basis, Cell, Layer, RunSummary
 from bitlathe.core.system.disk import describe_bytes
 
 PHASES = {
@@ -75,7 +75,21 @@ def describe_layer(summary: RunSummary, layer: Layer) -> str:
         lines.append(note)
     if layer.bits:
         lines.append(f"{layer.bits:.3g} bits")
+    if note := kl_note(summary, summary.cells[layer.block, layer.projection]):
+        lines.append(note)
     return "\n".join(lines)
+
+
+def kl_note(summary: RunSummary, cell: Cell) -> str:
+    if not cell.kl:
+        return ""
+    whose = f"Its {len(cell.layers)} experts make" if len(cell.layers) > 1 else "It makes"
+    so_far = " so far" if len(summary.blocks) < summary.block_count else ""
+    return f"{whose} an estimated {share_text(cell.kl / summary.kl)} of the KL{so_far}."
+
+
+def share_text(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%" if share >= 1e-5 else "0%"
 
 
 def in_sample_note(summary: RunSummary, layer: Layer) -> str:

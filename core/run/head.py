@@ -15,7 +15,7 @@ from bitlathe.core.methods.grids import round_to_nearest
 from bitlathe.core.methods.hessian import damped, factor
 from bitlathe.core.methods.mixed import solve_groups
 from bitlathe.core.methods.quantizer import Quantizer
-from bitlathe.core.methods.statistics import Accumulator, statistics_of
+from bitlathe.core.methods.statistics import Accumulator
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.states import States
 from bitlathe.core.models.weights import Weights
@@ -35,7 +35,7 @@ def quantize_head(
         reads, sums = network.head_input(weights), Accumulator(head.shape[1], network.device)
         for batch in states.batches(tokens, network.device):
             sums.add(batch.real(reads(batch.hidden)))
-        hessian = damped(statistics_of([sums]))
+        hessian = damped(sums.statistics())
     bands = head.split(max(1, WEIGHTS_AT_ONCE // head.shape[1]))
     peaks = head.amax(0).maximum(-head.amin(0)).to(network.device).float()
     if plan.head.format.mixed:
@@ -60,12 +60,8 @@ def _in_groups(
     parts = []
     for band in bands:
         rows = band.to(peaks.device).float()[None]
-        solved = (
-            round_to_nearest(rows, quantizer)
-            if hessian is None or factored is None
-            else gptq(rows, hessian, factored, quantizer)
-        )
-        parts.append(quantizer.weight(solved, 0, slice(None)).to("cpu"))
+        solved = gptq(rows, factored, quantizer) if factored else round_to_nearest(rows, quantizer)
+        parts.append(quantizer.stack(solved).entry(0).to("cpu"))
     return parts
 
 

@@ -29,7 +29,7 @@ def held_out_states(
         return States.of(network, saved, [len(ids) for ids in samples])
     states = embedded(held_out_path(prepared, folder, 0, rank), network, prepared.weights, samples)
     for index in range(block):
-        built, spent = network.build_block(index, prepared.weights.block(index)), states.path
+        built, spent = network.load_block(index, prepared.weights), states.path
         path = held_out_path(prepared, folder, index + 1, rank)
         states = advanced(network, index, built, states, path, len(samples[0]))
         spent.unlink()

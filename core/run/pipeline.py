@@ -31,7 +31,7 @@ from bitlathe.core.project.output import (
 )
 from bitlathe.core.project.privacy import clean_configs, locations, write_public_log
 from bitlathe.core.project.workfolder import Progress, WorkFolder, load_progress, published_events
-from bitlathe.core.run.block.step import BlockResult, RunContext, Step
+from bitlathe.core.run.block.step import BlockResult, Step
 from bitlathe.core.run.finishing import finish, made_from, publishing_findings
 from bitlathe.core.run.head import quantize_head
 from bitlathe.core.run.held_out import held_out_path, held_out_states, too_small
@@ -39,7 +39,7 @@ from bitlathe.core.run.launch import assembled
 from bitlathe.core.run.measuring import Earlier, check_same_measurements, earlier_measurements, measurements_for
 from bitlathe.core.run.preparation import Prepared, prepare
 from bitlathe.core.run.resuming import open_work
-from bitlathe.core.run.streaming import first_streams, quantize_blocks, read_block, starting_streams
+from bitlathe.core.run.streaming import context_of, first_streams, quantize_blocks, starting_streams
 from bitlathe.core.settings import Job
 from bitlathe.core.system.devices import peak_memory, tuned
 from bitlathe.core.system.disk import remove
@@ -179,8 +179,7 @@ def try_block(job: Job) -> Iterator[Event]:
         held_out = held_out_states(prepared, Path(scratch), index)
         yield Phase(name="quantize", detail=f"block {index + 1}", total=1)
         began = time.monotonic()
-        context = RunContext(prepared.plan, prepared.network, progress.batching, prepared.plain_dtype, Ranks())
-        steps = Step(context, index, read_block(prepared, index))
+        steps = Step(context_of(prepared, progress.batching, Ranks()), index, prepared.weights.block(index))
         if held_out:
             yield from steps.hold_out(held_out, held_out_path(prepared, Path(scratch), index + 1))
         events = []

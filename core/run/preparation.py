@@ -17,7 +17,7 @@ from bitlathe.core.exports.tokenizer_files import too_new_for
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.networks import network_for
 from bitlathe.core.models.source import download, fetch_model, fetch_tokenizer
-from bitlathe.core.planning.estimate import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS, estimate_run
+from bitlathe.core.planning.estimate import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS, Machine, RunEstimate, estimate_run
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.planner import make_plan
 from bitlathe.core.planning.recipe import Recipe
@@ -28,19 +28,19 @@ from bitlathe.core.settings import FIXED, Job, Sampling
 from bitlathe.core.sources.checkpoint import Checkpoint
 from bitlathe.core.sources.origin import find_origin, pin_name
 from bitlathe.core.system.devices import (
-    MIB,
+    HOST,
     choose_device,
     dtype_name,
     fallback_findings,
     fast_dtype,
     free_memory,
+    total_memory,
     warm_up,
 )
 from bitlathe.core.system.disk import free_disk
 from bitlathe.core.system.locations import is_local
+from bitlathe.core.system.shares import CPU_SOLVE_BYTES, GPU_SOLVE
 from bitlathe.core.transforms.padding import Padded
-
-CPU_EXPERT_BYTES = 192 * MIB  # larger batches leave the cache, and gain nothing
 
 
 @dataclass(frozen=True)
@@ -116,9 +116,8 @@ class Prepared:
 def first_batching(device: torch.device, threads: int) -> Batching:
     """Batches go by a GPU's size, not by what is free just now, so that the same job gives the same bytes."""
     if device.type != "cuda":
-        return Batching(tokens=CPU_BATCH_TOKENS, expert_bytes=CPU_EXPERT_BYTES, threads=threads)
-    quarter = torch.cuda.get_device_properties(device).total_memory // 4
-    return Batching(tokens=GPU_BATCH_TOKENS, expert_bytes=quarter, threads=threads)
+        return Batching(tokens=CPU_BATCH_TOKENS, expert_bytes=CPU_SOLVE_BYTES, threads=threads)
+    return Batching(tokens=GPU_BATCH_TOKENS, expert_bytes=int(GPU_SOLVE * total_memory(device)), threads=threads)
 
 
 def prepare(job: Job) -> Generator[Event, None, Prepared]:
@@ -130,7 +129,7 @@ def prepare(job: Job) -> Generator[Event, None, Prepared]:
     origin = yield from find_origin(job.model, job.revision, job.adapter, partial(pinned_commit, job.output))
     job = job.model_copy(update={"model": origin.model, "revision": origin.revision, "adapter": origin.adapter_name})
     source = origin.survey().architecture
-    _require_loadable(make_plan(source, job))
+    _require_loadable(plan := make_plan(source, job))
 
     # Weights are fetched last, once nothing else can refuse the job.
     checkpoint = Checkpoint(fetch_model(job.model), origin.adapter) if is_local(job.model) else None
@@ -140,6 +139,10 @@ def prepare(job: Job) -> Generator[Event, None, Prepared]:
     if not origin.adapter:  # which may add tokens, as only the weights' headers show
         check_vocabulary(source, texts.all_samples)
     commit = None if checkpoint else folder.name
+    if not checkpoint:
+        message = f"The run will need {_estimate(plan, device)}."
+        yield Finding(code="run-estimate", severity="info", message=message)
+        yield from _short_of_room(job, plan, device)  # now, since a download may take hours; and again for the log
     checkpoint = checkpoint or Checkpoint((yield from download(job.model, commit)), origin.adapter)
     plan = make_plan(checkpoint.architecture, job, checkpoint.survey.carried_headers)
     _require_loadable(plan)  # again, as the files may have shown it to be another kind of model
@@ -159,10 +162,14 @@ def _require_loadable(plan: Plan) -> None:
         raise Refused(f"The export would not load{where}. {errors[0].message} {errors[0].advice}".rstrip() + more)
 
 
+def _estimate(plan: Plan, device: torch.device) -> RunEstimate:
+    return estimate_run(plan, Machine(total_memory(HOST), total_memory(device) if device.type == "cuda" else 0))
+
+
 def _short_of_room(job: Job, plan: Plan, device: torch.device) -> Iterator[Finding]:
     work = work_folder(job.output)
-    # A run that resumes has taken some of its room already.
-    return estimate_run(plan).shortages(free_memory(device), math.inf if work.exists() else free_disk(work))
+    disk = math.inf if work.exists() else free_disk(work)  # a run that resumes has taken some of its room already
+    return _estimate(plan, device).shortages(free_memory(device), disk, free_memory(HOST))
 
 
 def digest(values: Sequence[object]) -> str:

@@ -24,7 +24,8 @@ from bitlathe.core.project.workfolder import (
     logged_start,
 )
 from bitlathe.core.run.preparation import Prepared
-from bitlathe.core.run.streaming import read_block, saved_streams, source_digest
+from bitlathe.core.run.reading import source_digest
+from bitlathe.core.run.streaming import saved_streams
 from bitlathe.core.settings import FIXED
 
 TOKENS, MODEL_FILE = "the calibration tokens", "the model's "  # among the inputs
@@ -95,8 +96,9 @@ def _keep_what_is_sound(prepared: Prepared, work: WorkFolder, changed: list[str]
             "The run goes on with the hidden states of the samples that it began with."
         )
         findings.append(Finding(code="resumed-samples", severity="warning", message=message))
+        work.progress = work.progress.model_copy(update={"numbers": []})
     if work.progress.version == 1:
-        bad = _migrate(prepared, work, same_samples=TOKENS not in changed)
+        bad = _migrate(prepared, work)
         message = "The release that began this run kept no digests, so only the sizes of its files were checked."
         findings.append(Finding(code="resumed-unchecked", severity="info", message=message))
     else:
@@ -108,6 +110,8 @@ def _keep_what_is_sound(prepared: Prepared, work: WorkFolder, changed: list[str]
     other_weights = bool(stale) or any(name != TOKENS for name in changed)
     if other_weights and prepared.plan.recipe.fitted:  # every layer's bits follow from the whole model
         stale, bad = held, [*bad, *work.progress.digests]
+    if other_weights or changed:  # the gradients go through the whole model, for the samples of that time
+        bad += [name for name in work.progress.digests if name.startswith(f"{MEASURING_NAME}/")]
     if other_weights:
         message = f"The model's weights have changed. {len(held) - len(stale)} of {len(held)} blocks are kept."
         findings.append(Finding(code="source-changed", severity="info", message=message))
@@ -119,7 +123,7 @@ def _stale_blocks(prepared: Prepared, progress: Progress) -> list[int]:
     """The first block whose source has changed, and all after it, which were calibrated on its output."""
     held = sorted(progress.sources)
     for place, index in enumerate(held):
-        if source_digest(prepared, index, read_block(prepared, index)) != progress.sources[index]:
+        if source_digest(prepared, index, prepared.weights.block(index)) != progress.sources[index]:
             return held[place:]
     return []
 
@@ -148,8 +152,11 @@ def _forget(prepared: Prepared, work: WorkFolder, bad: set[Path], stale: list[in
     )
 
 
-def _migrate(prepared: Prepared, work: WorkFolder, same_samples: bool) -> list[str]:
-    """Give version 1's progress the digests of the files that look whole. The result names the others."""
+def _migrate(prepared: Prepared, work: WorkFolder) -> list[str]:
+    """Give version 1's progress the digests of the files that look whole. The result names the others.
+
+    A measuring pass that it left unfinished went another way, and starts again.
+    """
     progress = work.progress
     blocks = range(progress.blocks_done)
     whole = {states.path: states.is_whole for share in saved_streams(prepared, progress, work.path) for states in share}
@@ -158,8 +165,6 @@ def _migrate(prepared: Prepared, work: WorkFolder, same_samples: bool) -> list[s
         whole[measurements] = False
         with suppress(Refused):
             whole[measurements] = read_measurements(measurements).covers(prepared.plan.source)
-    elif same_samples:
-        whole |= dict.fromkeys(work.path.glob(f"{MEASURING_NAME}/*"), True)  # that pass checks their sizes
     for index in blocks:
         shard, events = block_shard(work.staged, index), work.events_path(index)
         whole[shard] = whole[events] = False
@@ -167,7 +172,7 @@ def _migrate(prepared: Prepared, work: WorkFolder, same_samples: bool) -> list[s
             whole[shard] = bool(read_header(shard))
         with suppress(ValueError, OSError):
             whole[events] = any(event.type == "block" for event in list(work.events_of(index)))
-    sources = {index: source_digest(prepared, index, read_block(prepared, index)) for index in blocks}
+    sources = {index: source_digest(prepared, index, prepared.weights.block(index)) for index in blocks}
     digests = work.digests_of(path for path in whole if whole[path])
     work.progress = progress.model_copy(update={"version": WORK_VERSION, "digests": digests, "sources": sources})
     return [path.relative_to(work.path).as_posix() for path in whole if not whole[path]]

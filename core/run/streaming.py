@@ -1,30 +1,28 @@
 """The loop over blocks: read, solve, write, drop. Reading and writing go on beside the arithmetic."""
 
-import hashlib
 import shutil
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Event, Finding, Phase
 from bitlathe.core.exports.writer import write_block
 from bitlathe.core.models.states import States, Streams, advanced, embedded, reshared
 from bitlathe.core.project.output import STAGED_NAME
-from bitlathe.core.project.workfolder import Progress, WorkFolder, states_path
+from bitlathe.core.project.workfolder import Batching, Progress, WorkFolder, sensitivity_path, states_path
+from bitlathe.core.run.block.backward import Sensitivity
 from bitlathe.core.run.block.step import BlockResult, RunContext, Step
+from bitlathe.core.run.block.token_weights import TokenWeights
+from bitlathe.core.run.gradients import BackwardPass, with_context
 from bitlathe.core.run.held_out import TOO_SMALL, held_out_path, held_out_states, too_small
 from bitlathe.core.run.pace import Pace
 from bitlathe.core.run.preparation import Prepared
-from bitlathe.core.system.devices import MIB, peak_memory
+from bitlathe.core.run.reading import BlockReader
+from bitlathe.core.system.devices import peak_memory
 from bitlathe.core.system.disk import flush_to_disk
 from bitlathe.core.system.ranks import Ranks
-
-READ_AHEAD_PARAMETERS = 128 * MIB  # on a CPU, a larger block would cost more in memory than it saves in time
 
 
 def quantize_blocks(prepared: Prepared, ranks: Ranks, work: WorkFolder | None) -> Iterator[Event]:
@@ -33,21 +31,17 @@ def quantize_blocks(prepared: Prepared, ranks: Ranks, work: WorkFolder | None) -
     prepared = prepared.resuming(progress)
     plan = prepared.plan
     blocks = range(progress.blocks_done, len(plan.architecture.blocks))
-    context = RunContext(plan, prepared.network, progress.batching.model_copy(), prepared.plain_dtype, ranks)
+    if plan.recipe.method.refits:
+        backward = BackwardPass(prepared, with_context(prepared.samples), ranks, work, folder)
+        yield from backward.run(blocks.start, progress.batching)
+    context = context_of(prepared, progress.batching.model_copy(), ranks)
     streams = starting_streams(prepared, ranks, progress, folder) if blocks else None
     held_out = held_out_states(prepared, folder, blocks.start, ranks.rank, progress) if blocks else None
     earlier = (event for index in progress.sources for event in work.events_of(index)) if work else ()
     alerted = any(isinstance(event, Finding) and event.code == TOO_SMALL for event in earlier)
     pace = Pace(prepared)
-    sizes = [sum(linear.parameters for linear in block.linears) for block in plan.architecture.blocks]
     device = prepared.network.device
-    read_ahead = device.type == "cuda" or max(sizes) < READ_AHEAD_PARAMETERS
     finished = set(progress.sources)  # where one before them was damaged, these only pass the states on
-
-    def read(index: int) -> tuple[dict[str, Tensor], str]:
-        with pace.timing("read", index):
-            weights = read_block(prepared, index)
-        return weights, source_digest(prepared, index, weights) if work else ""
 
     def save(
         work: WorkFolder, result: BlockResult, progress: Progress, source: str, events: list[Event]
@@ -65,16 +59,16 @@ def quantize_blocks(prepared: Prepared, ranks: Ranks, work: WorkFolder | None) -
         work.commit(progress, source, events, written)
         return events[-1:] or list(work.events_of(index))
 
-    with ThreadPoolExecutor(2) as disk:
-        coming: Future[tuple[dict[str, Tensor], str]] | None = None
+    with ThreadPoolExecutor(1) as disk, BlockReader(prepared, blocks, ranks.size, digests=bool(work)) as reader:
         saving: list[Future[list[Event]]] = []
         for index in blocks:
             yield Phase(name="quantize", detail=f"block {index + 1} of {blocks.stop}", done=index, total=blocks.stop)
             began = time.monotonic()
-            weights, source = coming.result() if coming else read(index)
-            steps = Step(context, index, weights)
-            del weights
-            coming = disk.submit(read, index + 1) if read_ahead and index + 1 in blocks else None
+            weights, source, seconds = reader.take()
+            pace.note("read", index, seconds)
+            sensitivity = Sensitivity.read(plan.architecture.blocks[index], sensitivity_path(folder, index))
+            steps = Step(context, index, weights, sensitivity)
+            del weights, sensitivity
             events: list[Event] = []
             is_new = index not in finished
             path = states_path(folder, index + 1, ranks.rank, ranks.size)
@@ -93,8 +87,8 @@ def quantize_blocks(prepared: Prepared, ranks: Ranks, work: WorkFolder | None) -
             streams = step.streams
             if streams and not work:
                 streams.flush()
-            reports = ranks.collect((list(streams.original.lengths) if streams else [], peak_memory(device)))
-            lengths, peaks = map(list, zip(*reports, strict=True))
+            samples = ([*streams.original.lengths], [*streams.original.numbers]) if streams else ([], [])
+            lengths, numbers, peaks = map(list, zip(*ranks.collect((*samples, peak_memory(device))), strict=True))
             took = time.monotonic() - began
             if is_new:
                 for alert in [] if alerted else list(too_small(events)):
@@ -103,7 +97,7 @@ def quantize_blocks(prepared: Prepared, ranks: Ranks, work: WorkFolder | None) -
                     yield alert
                 events.append(pace.block_done(index, took, max(peaks)))
             if work:
-                progress = progress.after_block(took, context.batching, lengths)
+                progress = progress.after_block(took, context.batching, lengths, numbers)
                 saving.append(disk.submit(save, work, step, progress, source, events))
             del steps, step
         for each in saving:
@@ -112,21 +106,9 @@ def quantize_blocks(prepared: Prepared, ranks: Ranks, work: WorkFolder | None) -
     ranks.ended = True
 
 
-def read_block(prepared: Prepared, index: int) -> dict[str, Tensor]:
-    weights = prepared.weights.block(index)
-    if prepared.network.device.type == "cuda":
-        with torch.cuda.device(prepared.network.device):  # or this thread would take memory on the first GPU
-            return {name: tensor.pin_memory() for name, tensor in weights.items()}
-    return weights
-
-
-def source_digest(prepared: Prepared, index: int, weights: dict[str, Tensor]) -> str:
-    """A digest of what a block is made from: its weights as they are read, and for the first also its input."""
-    entering = [prepared.weights.embedding()] if index == 0 and prepared.samples else []
-    digest = hashlib.sha256()
-    for tensor in (*entering, *(weights[name] for name in sorted(weights))):
-        digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def context_of(prepared: Prepared, batching: Batching, ranks: Ranks) -> RunContext:
+    token_weights = TokenWeights.expected(prepared.samples)
+    return RunContext(prepared.plan, prepared.network, batching, prepared.plain_dtype, ranks, token_weights)
 
 
 def first_streams(prepared: Prepared, ranks: Ranks, path: Path, block: int = 0) -> Streams | None:
@@ -134,9 +116,9 @@ def first_streams(prepared: Prepared, ranks: Ranks, path: Path, block: int = 0) 
     if not prepared.samples:
         return None
     network = prepared.network
-    states = embedded(path, network, prepared.weights, ranks.mine(prepared.samples))
+    states = embedded(path, network, prepared.weights, prepared.samples, slice(ranks.rank, None, ranks.size))
     for index in range(block):
-        built = network.build_block(index, read_block(prepared, index))
+        built = network.load_block(index, prepared.weights)
         states = advanced(network, index, built, states, path.with_suffix(f".{index}"), prepared.job.seq_len)
     streams = Streams(states, prepared.plan.recipe.method.refits)
     if streams.refits:
@@ -171,5 +153,6 @@ def saved_streams(prepared: Prepared, progress: Progress, folder: Path) -> list[
     shares = []
     for rank, lengths in enumerate(progress.lengths):
         path = states_path(folder, progress.blocks_done, rank, len(progress.lengths))
-        shares.append(Streams(States.of(prepared.network, path, lengths), refits))
+        numbers = progress.numbers[rank] if progress.numbers else ()
+        shares.append(Streams(States.of(prepared.network, path, lengths, numbers), refits))
     return shares

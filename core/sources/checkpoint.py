@@ -1,6 +1,7 @@
 """A source model's weights, checked against its config and presented under the export's names."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from bitlathe.core.models.adapter import Adapter
 from bitlathe.core.models.digests import WHOLLY_HASHED_BYTES, sampled_digest, whole_digest
 from bitlathe.core.models.documents import read_document
 from bitlathe.core.models.headers import AGAIN
+from bitlathe.core.models.pieces import Piece
 from bitlathe.core.models.source import CONFIG
 from bitlathe.core.models.tensors import TensorFiles
 from bitlathe.core.models.weights import Source
@@ -34,6 +36,7 @@ class Checkpoint(Source):
         self.architecture, self.findings = self.survey.architecture, self.survey.findings
         self._pieces, self._carried = contents.pieces, contents.carried
         self._merger = Merger(self.survey.fit) if self.survey.fit else None
+        self._shared = lru_cache(maxsize=2)(self._merged)  # its pieces are read in turn: gate and up, then down
         self._weight_files = sorted({info.file for info in self._files.headers.values()})
         self.size_bytes = sum(path.stat().st_size for path in self._weight_files)
         if head := contents.repeated_head:
@@ -41,14 +44,8 @@ class Checkpoint(Source):
             if not torch.equal(self._merged(head.stored), self._merged(embedding.stored)):
                 raise Refused(UNEQUAL_TIE)
 
-    def block(self, index: int) -> dict[str, Tensor]:
-        prefix = f"{self.architecture.block_path(index)}."
-        names = [prefix + name for name in self.architecture.block_shapes(index)]
-        tensors = dict(self._read(names))
-        return {name.removeprefix(prefix): tensors[name] for name in names}
-
     def tensor(self, name: str) -> Tensor:
-        ((_, tensor),) = self._read([name])
+        tensor = self._read(self._pieces[name])
         conversion = self.architecture.conversion
         if conversion and conversion.normalise_head and name == f"{self.architecture.head}.weight":
             for rows in tensor.split(4096):
@@ -58,7 +55,8 @@ class Checkpoint(Source):
     def outside(self) -> Iterator[tuple[str, Tensor]]:
         for name in self.architecture.outer_shapes():
             yield name, self.tensor(name)
-        yield from self._read(self._carried)
+        for name in self._carried:
+            yield name, self.tensor(name)
 
     def fingerprint(self) -> dict[str, str]:
         """A digest for each file. A copy has the same."""
@@ -71,21 +69,17 @@ class Checkpoint(Source):
         adapter = self.adapter.fingerprint() if self.adapter else {}
         return {CONFIG: whole_digest(self.folder / CONFIG)} | weights | adapter
 
-    def _read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Each stored tensor is read once, however many pieces it holds."""
-        by_stored: dict[str, list[str]] = {}
-        for name in names:
-            by_stored.setdefault(self._pieces[name].stored, []).append(name)
-        for stored, held in by_stored.items():
-            whole = self._merged(stored)
-            for name in held:
-                piece = self._pieces[name]
-                if piece.expert is None and piece.parts == 1:
-                    yield name, whole
-                else:
-                    rows = whole if piece.expert is None else whole[piece.expert]
-                    rows = rows.T if piece.transposed else rows
-                    yield name, rows.chunk(piece.parts)[piece.part].clone(memory_format=torch.contiguous_format)
+    def _read(self, piece: Piece) -> Tensor:
+        if piece.expert is None and piece.parts == 1:
+            return self._merged(piece.stored)
+        if piece.expert is None:
+            rows = self._shared(piece.stored)
+        elif self._merger or piece.stored in self.survey.decoded.encoded:
+            rows = self._shared(piece.stored)[piece.expert]
+        else:
+            rows = self._finite(piece.stored, self._files.read(piece.stored, piece.expert))
+        rows = rows.T if piece.transposed else rows
+        return rows.chunk(piece.parts)[piece.part].clone(memory_format=torch.contiguous_format)
 
     def _merged(self, stored: str) -> Tensor:
         return self._merger.merged(stored, self._decode) if self._merger else self._decode(stored)
@@ -96,6 +90,9 @@ class Checkpoint(Source):
             tensor = decode(encoded, codes, scales, self.survey.decoded.headers[stored].shape)
         else:
             tensor = self._files.read(stored)
+        return self._finite(stored, tensor)
+
+    def _finite(self, stored: str, tensor: Tensor) -> Tensor:
         # The extremes show any NaN or infinity, with no temporary of the tensor's size.
         if tensor.is_floating_point() and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
             raise BadWeights(

@@ -17,6 +17,7 @@ from bitlathe.core.system.cards import find_cards, remedy
 from bitlathe.kernels.memory import out_of_memory
 
 MIB = 1 << 20
+HOST = torch.device("cpu")
 _BFLOAT16_SM = (8, 0)
 
 
@@ -130,6 +131,12 @@ def peak_memory(device: torch.device) -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return int(psutil.virtual_memory().total)
 
 
 def free_memory(device: torch.device) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -35,6 +36,10 @@ class Ranks:
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    def sharing(self, device: torch.device) -> int:
+        """At most how many workers use this device's memory."""
+        return self.size if device.type == "cpu" else 1
 
     def mine(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]

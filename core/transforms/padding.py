@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bitlathe.core.models.architecture import Architecture
+from bitlathe.core.models.description import expert_pattern
 from bitlathe.core.models.names import locate
 from bitlathe.core.models.weights import Source
 
@@ -18,9 +19,6 @@ class Padded(Source):
         self.folder = source.folder
         self.adapter = source.adapter
 
-    def block(self, index: int) -> dict[str, Tensor]:
-        return pad_block(self.source.block(index), self.architecture, index)
-
     def tensor(self, name: str) -> Tensor:
         return pad_tensor(name, self.source.tensor(name), self.architecture)
 
@@ -30,26 +28,18 @@ class Padded(Source):
 
 
 def pad_tensor(name: str, tensor: Tensor, architecture: Architecture) -> Tensor:
-    """One tensor, known by its full name, at the widths of `architecture`."""
+    """One tensor, known by its full name, at the widths of `architecture`. It is copied only if it grows."""
     if (place := locate(architecture, name)) is None:
         return tensor
     index, within = place
-    return pad_block({within: tensor}, architecture, index)[within]
-
-
-def pad_block(weights: dict[str, Tensor], architecture: Architecture, index: int) -> dict[str, Tensor]:
-    """Widen any of a block's tensors to `architecture`. Those that need no padding are passed on, not copied."""
-    padded = dict(weights)
-    for linear in architecture.block(index).linears:
-        if linear.width_key is None:
-            continue
-        for module in linear.names:
-            for name in weights.keys() & {f"{module}.weight", f"{module}.bias"}:
-                if linear.split == "rows":
-                    padded[name] = _pad_parts(weights[name], len(linear.parts), linear.rows)
-                elif name.endswith(".weight") and (extra := linear.columns - weights[name].shape[1]):
-                    padded[name] = F.pad(weights[name], (0, extra))
-    return padded
+    module, _, leaf = within.rpartition(".")
+    known = module, expert_pattern(module)
+    linear = next((each for each in architecture.block(index).linears if each.name in known and each.width_key), None)
+    if linear and linear.split == "rows" and leaf in ("weight", "bias"):
+        return _pad_parts(tensor, len(linear.parts), linear.rows)
+    if linear and leaf == "weight" and (extra := linear.columns - tensor.shape[1]):
+        return F.pad(tensor, (0, extra))
+    return tensor
 
 
 def _pad_parts(tensor: Tensor, parts: int, rows: int) -> Tensor:

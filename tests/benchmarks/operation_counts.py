@@ -18,16 +18,17 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from real_models import real_model
 
 from bitlathe.core.formats.numbers import Numbers
-from bitlathe.core.methods import solver
-from bitlathe.core.methods.awq import search_scales
+from bitlathe.core.methods import gptq, solver
+from bitlathe.core.methods.awq import GPU_WEIGHTS, search_scales
 from bitlathe.core.methods.catalog import METHODS
 from bitlathe.core.methods.hessian import damped
-from bitlathe.core.methods.losses import relative_errors
+from bitlathe.core.methods.losses import Gauge
 from bitlathe.core.methods.quantizer import Quantizer
 from bitlathe.core.methods.statistics import Statistics
+from bitlathe.core.run.block.results import EXPERT_ROWS
 from bitlathe.core.run.block.solving import SEARCH_ROWS
 
-TOKENS, EXPERTS_AT_ONCE, GRID, METHOD = 128 * 512, 20, Numbers(4, 64, False), METHODS["awq+gptq"]
+TOKENS, EXPERTS_AT_ONCE, GRID, METHOD = 128 * 512, 27, Numbers(4, 64, False), METHODS["awq+gptq"]
 # Assumed: half of an H100's published rates, a tenth of that in float32 for Cholesky, and ordinary links.
 RATES = {"bfloat16": 490e12, "float32": 33e12, "cholesky": 3.3e12, "bytes": 1.7e12, "launches": 1e5}
 DISK, LINK, HOST = 2e9, 100e9, 1e9  # bytes a second: NVMe, NCCL between GPUs, results gathered through Gloo
@@ -40,10 +41,8 @@ class Counting(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
         kwargs, aten = kwargs or {}, torch.ops.aten
-        if operation is aten.nonzero.default:
-            return torch.zeros(0, 1, dtype=torch.int64, device="cpu")  # no factorisation fails
         if operation is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
-            return torch.ones(args[0].shape, device="cpu")
+            return torch.zeros(args[0].shape, device="cpu")  # no factorisation fails
         result = operation(*args, **kwargs)
         if not operation.is_view:
             self.touch(args, result)
@@ -58,7 +57,7 @@ class Counting(TorchDispatchMode):
         self.counts["bytes"] += sum(each.nbytes for each in tree_leaves(values) if isinstance(each, torch.Tensor))
 
 
-def solve(batch, rows, columns, *, scaled=True):
+def solve(batch, rows, columns, *, scaled=True, measured_rows=None):
     """Each Triton kernel is one launch that reads its arguments once."""
     counting = Counting()
 
@@ -69,19 +68,18 @@ def solve(batch, rows, columns, *, scaled=True):
         patch("bitlathe.core.methods.gptq.sweep", kernel(1)),
         patch("bitlathe.core.methods.grids.score_grids", kernel(1)),
         patch("bitlathe.core.methods.losses.fast_dtype", lambda _: torch.bfloat16),
+        patch.multiple("bitlathe.core.methods.gptq", CPU_RUN=gptq.GPU_RUN, CPU_BAND=gptq.GPU_BAND),
+        patch("bitlathe.core.methods.awq.CPU_WEIGHTS", GPU_WEIGHTS),
         torch.device("meta"),
         counting,
     ):
         weight = torch.empty(batch, rows, columns)
-        hessian = damped(
-            Statistics(torch.empty(batch, columns, columns), (TOKENS,) * batch, torch.empty(batch, columns))
-        )
+        statistics = Statistics(torch.empty(batch, columns, columns), (TOKENS,) * batch, None)
         if scaled:
-            search_scales(weight[:, :SEARCH_ROWS], solver.importance(METHOD, hessian), GRID)
-        for each, moments in zip(
-            solver.solve(METHOD, weight, hessian, Quantizer(GRID))[0].dequantize(), hessian, strict=True
-        ):
-            relative_errors(each, each, each, moments)
+            search_scales(weight[:, :SEARCH_ROWS], solver.importance(METHOD, damped(statistics)), GRID)
+        solved = solver.Solver(METHOD, lambda: damped(statistics)).solve(weight, Quantizer(GRID))
+        result = solved.rows(slice(measured_rows)).dequantize()
+        Gauge(statistics).energies(result, result, result.clone())
     return counting.counts
 
 
@@ -103,10 +101,9 @@ def main():
             dense.append(solve(1, rows, columns))
             reduced += 4 * columns**2
         if expert_rows:
-            # Gate and up run again for the down projection's H.
-            runs = 1 if input_.per_expert else 2
-            passing["bfloat16"] += 2 * TOKENS * experts.per_token * columns * (runs * expert_rows + columns)
-            counts = solve(EXPERTS_AT_ONCE, expert_rows, columns, scaled=input_.per_expert)
+            passing["bfloat16"] += 2 * TOKENS * experts.per_token * columns * (expert_rows + columns)
+            measured = EXPERT_ROWS * len(input_.expert_readers)
+            counts = solve(EXPERTS_AT_ONCE, expert_rows, columns, scaled=input_.per_expert, measured_rows=measured)
             routed += {kind: count * experts.count / EXPERTS_AT_ONCE for kind, count in counts.items()}
     for name, counts in {
         "pass and statistics": passing,

@@ -1,4 +1,4 @@
-"""One random block at the true sizes of DeepSeek-V2 and Llama-70B, by the default method on 128 x 512 tokens.
+"""One random block at a large model's true sizes, by the default method on 128 x 512 tokens.
 
 python tests/benchmarks/true_size.py [--write docs/gpu.md]     times on a GPU, beside a plain forward pass
 python tests/benchmarks/true_size.py --simulated               peak memory, launches and host waits, with no GPU
@@ -24,11 +24,15 @@ from real_models import real_config
 from simulated_gpu import simulated_gpu
 
 from bitlathe.app.self_test.random_model import random_weights
+from bitlathe.core.exports import files
 from bitlathe.core.exports.writer import write_block
+from bitlathe.core.formats.weights import QuantizedWeight
 from bitlathe.core.models.architecture import describe
 from bitlathe.core.models.states import States, Streams, advanced
+from bitlathe.core.planning.estimate import Machine, block_bytes
 from bitlathe.core.planning.planner import make_plan
-from bitlathe.core.run.block import step
+from bitlathe.core.run.block import solving, step
+from bitlathe.core.run.block.token_weights import TokenWeights
 from bitlathe.core.run.preparation import first_batching
 from bitlathe.core.settings import Target
 from bitlathe.core.system.devices import choose_device, fast_dtype, tuned, warm_up
@@ -39,13 +43,19 @@ MODELS = {
     "DeepSeek-V2": real_config("DeepSeek-V2", num_hidden_layers=1, first_k_dense_replace=0),
     "Llama-70B": real_config("Llama-3.1-8B", num_hidden_layers=1, **LLAMA_70B),
 }
+SIMULATED = {  # with the card's GiB
+    "DeepSeek-V2": (MODELS["DeepSeek-V2"], 80),
+    "DeepSeek-V3": (real_config("DeepSeek-V3", num_hidden_layers=1, first_k_dense_replace=0), 24),
+    "Llama-70B": (MODELS["Llama-70B"], 16),
+}
+HELD_OUT = [512] * 2
 LENGTHS = [512] * 128
 STAGES = {
     "Calibration pass": (step, "observe"),
     "Experts' statistics": (step.RoutedTokens, "statistics"),
     "Scale search": (step.BlockSolver, "scale"),
     "GPTQ": (step.BlockSolver, "_solve_batch"),
-    "Errors": (step.BlockSolver, "_errors"),
+    "Errors": (solving, "results_of"),
 }
 
 
@@ -55,22 +65,28 @@ class Block:
     def __init__(self, config, device, folder, lengths, hollow=False):
         self.device, self.folder, self.plan = device, folder, make_plan(describe(config), Target())
         self.network = DirectNetwork(self.plan.architecture, device, fast_dtype(device))
-        self.states = States(folder / "states", lengths, config["hidden_size"], self.network.dtype)
+        self.states = States.of(self.network, folder / "states", lengths, range(len(lengths)))
+        self.held_out = States.of(self.network, folder / "held-out", HELD_OUT)
         shapes = self.plan.architecture.block_shapes(0)
         if hollow:
             self.weights = {name: torch.empty(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
         else:
             self.weights = {name: each.pin_memory() for name, each in random_weights(shapes, device).items()}
-        self.states.write(torch.randn(length, self.states.width, device=device) for length in lengths)
+        for states in self.states, self.held_out:
+            states.write(torch.randn(length, states.width, device=device) for length in states.lengths)
         self.batching = first_batching(device, torch.get_num_threads())
 
     def forward(self):
-        block = self.network.build_block(0, self.weights)
+        block = self.network.build_block(0, self.network.on_device(0, self.weights))
         advanced(self.network, 0, block, self.states, self.folder / "next", self.batching.tokens)
 
     def quantize(self):
-        context = step.RunContext(self.plan, self.network, self.batching, torch.bfloat16, Ranks())
-        *_, self.result = step.Step(context, 0, self.weights).run(Streams(self.states), self.folder / "next")
+        token_weights = TokenWeights.expected([[0] * length for length in self.states.lengths])
+        context = step.RunContext(self.plan, self.network, self.batching, torch.bfloat16, Ranks(), token_weights)
+        steps = step.Step(context, 0, self.weights)
+        events = [*steps.hold_out(self.held_out, self.folder / "held-out-next")]
+        *events, self.result = *events, *steps.run(Streams(self.states), self.folder / "next")
+        self.retries = sum(event.type == "finding" and event.code == "out-of-memory" for event in events)
 
     def write(self):
         write_block(self.folder, self.plan, 0, self.result.plain, self.result.quantized, self.device)
@@ -125,29 +141,46 @@ def times(config, device, lengths=LENGTHS):
     }
 
 
-def counts(config, lengths=LENGTHS):
+def counts(config, gib=80, lengths=LENGTHS):
     def invent(operation, args, kwargs):
         """What the host reads of a card that holds no values: every number is finite, and routing is even."""
         aten, first = torch.ops.aten, args[0]
+        experts = config.get("n_routed_experts", 1)
         if operation is aten._local_scalar_dense.default:
             return 1.0 if first.is_floating_point() else 1
-        if operation is aten.nonzero.default:
-            return torch.zeros(0, first.dim(), dtype=torch.int64, device="meta")
-        if operation is aten.bincount.default:
-            return torch.tensor([len(each) for each in torch.arange(len(first)).tensor_split(args[2])])
-        if not first.is_meta:  # those counts
-            return first
+        if first.dtype == torch.int32 and first.dim() == 1:  # no factorisation fails
+            return torch.zeros(first.shape, dtype=first.dtype)
+        if first.dtype == torch.int64 and first.shape == (experts + 1,):  # where each expert's tokens begin
+            return torch.arange(experts + 1) * slots[-1] // experts
         if first.dtype == torch.int64:
-            return torch.arange(first.numel()).view(first.shape) % config.get("n_routed_experts", 1)
-        return (torch.empty if first.dtype == torch.uint8 else torch.ones)(first.shape, dtype=first.dtype)
+            return torch.arange(first.numel()).view(first.shape) % experts
+        return (torch.ones if first.is_floating_point() else torch.empty)(first.shape, dtype=first.dtype)
 
-    with TemporaryDirectory() as folder, simulated_gpu(invent=invent) as card:
+    def noting_slots(chosen, *rest, search=torch.searchsorted):
+        slots.append(len(chosen))
+        return search(chosen, *rest)
+
+    slots = []
+    with (
+        TemporaryDirectory() as folder,
+        simulated_gpu(invent=invent, total_bytes=gib << 30) as card,
+        patch.object(torch, "searchsorted", noting_slots),
+        patch.object(QuantizedWeight, "entry", lambda stack, e: stack.with_tensors(each[e] for each in stack.tensors)),
+        patch.object(files, "write_shard"),  # with the line above, so that the host's memory is never touched
+    ):
         block = Block(config, card.device, Path(folder), lengths, hollow=True)
         card.reset_counts()
         block.quantize()
         block.write()
+    sizes = {
+        "Card": gib << 30,
+        "Peak memory": card.peak_bytes,
+        "Estimate": block_bytes(block.plan, Machine(card=gib << 30)),
+    }
     figures = {"Launches": card.launches, "Of them Triton's": card.triton_launches, "Host waits": card.waits}
-    return {"Peak memory, GiB": f"{card.peak_bytes / 2**30:.1f}"} | {name: f"{n:,}" for name, n in figures.items()}
+    figures["Times out of memory"] = block.retries
+    sizes = {f"{name}, GiB": f"{size / 2**30:.1f}" for name, size in sizes.items()}
+    return sizes | {name: f"{count:,}" for name, count in figures.items()}
 
 
 def table(columns):
@@ -169,7 +202,7 @@ def main():
     parser.add_argument("--write", type=Path, metavar="PAGE")
     options = parser.parse_args()
     if options.simulated:
-        return print(table({name: counts(config) for name, config in MODELS.items()}))
+        return print(table({name: counts(*each) for name, each in SIMULATED.items()}))
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU, and torch finds none. --simulated gives what can be counted without one.")
     warm_up(device := choose_device("cuda"))

@@ -6,36 +6,41 @@ import pytest
 import torch
 from runs import run_small
 from simulated_gpu import GpuMistake, simulated_gpu
+from simulated_gpu.card import Stream
+from simulated_gpu.tensors import GpuTensor
 
-from bitlathe.core.methods import sensitivity, statistics
+from bitlathe.core.methods import statistics
 from bitlathe.core.models import states
+from bitlathe.core.run.block import backward
 from bitlathe.kernels import twins
 
 
-def read_at_once(tensor):
-    copy = tensor.to("cpu", non_blocking=True)
-    return lambda: copy
+def read_at_once(*tensors):
+    copies = [each.to("cpu", non_blocking=True) for each in tensors]
+    return lambda: copies
 
 
-def on_the_current_card(self, columns, device, drift_width=0, made=statistics.Accumulator.__init__):
-    made(self, columns, torch.device("cuda"), drift_width)
+def on_the_current_card(self, columns, device, *rest, made=statistics.Accumulator.__init__, **options):
+    made(self, columns, torch.device("cuda"), *rest, **options)
 
 
-def on_the_host(self, columns, device, drift_width=0, made=statistics.Accumulator.__init__):
-    made(self, columns, torch.device("cpu"), drift_width)
+def on_the_host(self, columns, device, *rest, made=statistics.Accumulator.__init__, **options):
+    made(self, columns, torch.device("cpu"), *rest, **options)
 
 
-def hosts_noise(self, residual):
-    return torch.randn(residual.shape, generator=torch.Generator(), device=residual.device)
+def hosts_noise(logits, chance):
+    return torch.randn(logits.shape, generator=chance, device=logits.device)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "mistake", "complaint"),
     [
         (statistics.Accumulator, "__init__", on_the_host, "mixes tensors"),
-        (states, "_download", read_at_once, "before its copy from the GPU has ended"),
+        (states, "download", read_at_once, "before its copy from the GPU has ended"),
         (statistics.Accumulator, "__init__", on_the_current_card, "cuda:0, the wrong card"),
-        (sensitivity.Sensitivity, "probe", hosts_noise, "another device's generator"),
+        (backward, "_of_drawn_tokens", hosts_noise, "another device's generator"),
+        (Stream, "wait_stream", lambda *_: None, "without waiting for the stream that wrote it"),
+        (GpuTensor, "record_stream", lambda *_: None, "could be given away"),
     ],
 )
 def test_a_mistake_planted_in_a_run_is_caught(shared_model, tmp_path, monkeypatch, owner, name, mistake, complaint):

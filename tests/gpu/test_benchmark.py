@@ -21,6 +21,6 @@ def test_it_times_every_stage_and_writes_the_table(on_gpu, tmp_path):
 
 
 def test_it_counts_with_no_values():
-    figures = BENCHMARK["counts"](CONFIG, [64] * 4)
-    launches, triton, waits = (int(figures[name].replace(",", "")) for name in [*figures][1:])
+    figures = BENCHMARK["counts"](CONFIG, 1, [64] * 4)
+    launches, triton, waits = (int(figures[name].replace(",", "")) for name in [*figures][3:6])
     assert launches > triton > 0 and waits > 0

@@ -49,10 +49,10 @@ def test_twins_agree_at_a_real_models_size_and_repeat_exactly(gpu, twin, make, s
 @pytest.mark.parametrize("numbers", GRIDS, ids=str)
 def test_the_loops_over_groups_and_columns_never_make_the_host_wait(gpu, numbers):
     weight, hessian = solver_inputs(gpu)
-    grid, factored = Quantizer.of(numbers, [[weight]]), factor(hessian)
+    grid, factored = Quantizer.of(numbers, [[weight]]), factor(hessian.clone())
 
     def solve():
-        return clipped_jointly(weight, hessian, grid)[0], gptq(weight, hessian, factored, grid, descents=1).levels
+        return clipped_jointly(weight, hessian, grid)[0], gptq(weight, factored, grid).levels
 
     first = solve()  # with the self-checks, which do wait
     torch.cuda.set_sync_debug_mode("error")

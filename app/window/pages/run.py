@@ -31,14 +31,7 @@ from bitlathe.core.report.curves import describe_medians, nan_blocks
 from bitlathe.core.report.settings import value_label
 from bitlathe.core.report.summary import RunSummary, by_severity, is_nan_alert
 from bitlathe.core.report.titles import finding_title
-from bitlathe.core.report.wording import (
-    ERROR_NAMES,
-    describe_basis,
-    describe_start,
-    error_name,
-    error_text,
-    in_sample_note,
-)
+from bitlathe.core.report.wording import ERROR_NAMES, describe_basis, describe_start, error_text, share_text
 
 
 class RunPage(Page):
@@ -87,14 +80,17 @@ class RunPage(Page):
             legend_entry("baseline", "plain rounding", DASHED),
         )
         self.measure, self.basis = one_line("", "heading"), paragraph("", "caption")
-        self.in_sample = paragraph("", "muted")
         top = column(row((self.measure, 1), *legend, self.filter, spacing=14), self.basis, spacing=0)
         self.by_bits = QCheckBox("Colour by bits")
-        self.by_bits.toggled.connect(self.refresh)
+        self.by_kl = QCheckBox("Colour by share of KL")
+        self.by_kl.setToolTip("What each layer's rounding adds to the KL, as a backward pass estimates it.")
+        for box, other in ((self.by_bits, self.by_kl), (self.by_kl, self.by_bits)):
+            box.toggled.connect(lambda checked, other=other: other.setChecked(other.isChecked() and not checked))
+            box.toggled.connect(self.refresh)
         self._heat_title = label("", "heading")
-        key = row(self._heat_title, STRETCH, self.by_bits, self._least, HeatKey(), self._most, spacing=6)
+        key = row(self._heat_title, STRETCH, self.by_kl, self.by_bits, self._least, HeatKey(), self._most, spacing=6)
         plots = card(top, (self.plot, 3), key, (self.heat, 2), spacing=6)
-        return row((plots, 1), card((self.detail, 1), self.in_sample, width=270), spacing=12)
+        return row((plots, 1), card((self.detail, 1), width=270), spacing=12)
 
     def _log(self) -> QWidget:
         self.findings = FindingList("None so far.")
@@ -181,6 +177,7 @@ class RunPage(Page):
             summary.block_count,
             self.filter.currentIndex(),
             self.by_bits.isChecked(),
+            by_kl := self.by_kl.isChecked() and summary.kl > 0,
         )
         if state == self._drawn:
             return
@@ -192,11 +189,14 @@ class RunPage(Page):
         self.measure.setText(f"{ERROR_NAMES[summary.basis] if summary.layers else 'Error'} of each block")
         told = f"{describe_medians(ours.blocks, plain.blocks)} {describe_basis(summary)}" if summary.layers else ""
         self.basis.setText(told.strip())
-        self.heat.set(summary, self.by_bits.isChecked())
+        self.heat.set(summary, self.by_bits.isChecked(), by_kl)
         self.by_bits.setVisible(bool(summary.bits))
+        self.by_kl.setVisible(summary.kl > 0)
         self._heat_title.setText("By block and projection" + (", with the chosen bits" if summary.bits else ""))
-        self._least.setText(f"≤ {error_text(self.heat.scale.low)}" if summary.cells else "low")
-        self._most.setText(error_text(self.heat.scale.high) if summary.cells else "high")
+        ends = (self.heat.scale.low, self.heat.scale.high)
+        least, most = (share_text(each / summary.kl) if by_kl else error_text(each) for each in ends)
+        self._least.setText(f"≤ {least}" if summary.cells else "low")
+        self._most.setText(most if summary.cells else "high")
         for end, bits in zip((self._least, self._most), self.heat.bit_range or (), strict=False):
             end.setText(f"{bits:.1f} bits")
         self._show_cell()
@@ -205,9 +205,7 @@ class RunPage(Page):
         cells, key = self._summary.cells, self.heat.selected
         worst = max(cells.values(), key=lambda cell: cell.worst.badness, default=None)
         cell = cells[key] if key else worst
-        self.detail.set(cell, chosen=key is not None)
-        self.detail.error.name.setText(error_name(self._summary, cell.worst) if cell else "")
-        self.in_sample.setText(in_sample_note(self._summary, cell.worst) if cell else "")
+        self.detail.set(self._summary, cell, chosen=key is not None)
 
     def _show_log(self, record: RunRecord, diagnostics: str) -> None:
         summary = self._summary

@@ -1,5 +1,6 @@
 """The job being set up, and everything that follows from it without reading a weight. No Qt."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from bitlathe.core.formats.published import is_decodable
 from bitlathe.core.formats.registry import is_quantized
 from bitlathe.core.models.architecture import Architecture, describe
 from bitlathe.core.models.derived.cache import remember
-from bitlathe.core.planning.estimate import RunEstimate, estimate_run
+from bitlathe.core.planning.estimate import Machine, RunEstimate, estimate_run
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.planner import make_plan
 from bitlathe.core.planning.recipe import Recipe, device_names, worker_count, worker_devices
@@ -164,7 +165,8 @@ class Draft:
 
     @cached_property
     def estimate(self) -> RunEstimate | None:
-        return estimate_run(self.plan) if self.plan else None
+        machine = Machine(self.free_host_memory or math.inf, self.gpu.free_bytes if self.gpu else 0)
+        return estimate_run(self.plan, machine) if self.plan else None
 
     @property
     def gpu(self) -> Gpu | None:
@@ -175,8 +177,10 @@ class Draft:
     @cached_property
     def free_memory(self) -> int | None:
         """This and the disk are not known until a host has answered."""
-        if self.gpu:
-            return self.gpu.free_bytes
+        return self.gpu.free_bytes if self.gpu else self.free_host_memory
+
+    @cached_property
+    def free_host_memory(self) -> int | None:
         if self.host:
             return self.room.free_memory if self.room else None
         return int(psutil.virtual_memory().available)
@@ -227,7 +231,7 @@ class Draft:
                 if self.scoring and self.scoring.request == self.scoring_request:
                     yield from _unreadable(self.scoring, "eval_data")
             if self.free_memory is not None and self.free_disk is not None:
-                yield from self.estimate.shortages(self.free_memory, self.free_disk)
+                yield from self.estimate.shortages(self.free_memory, self.free_disk, self.free_host_memory or math.inf)
             yield from self._output_findings(self.model.folder)
 
     def _output_findings(self, source: Path | None) -> Iterator[Finding]:

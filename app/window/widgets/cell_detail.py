@@ -5,8 +5,8 @@ from PySide6.QtWidgets import QWidget
 from bitlathe.app.window.widgets.basics import STRETCH, column, label, panel, paragraph, row
 from bitlathe.app.window.widgets.charts import Bars, SearchCurve
 from bitlathe.app.window.widgets.readouts import Figure
-from bitlathe.core.report.summary import Cell, Layer
-from bitlathe.core.report.wording import error_text, plural
+from bitlathe.core.report.summary import Cell, Layer, RunSummary
+from bitlathe.core.report.wording import error_name, error_text, in_sample_note, kl_note, plural
 
 
 class CellDetail(QWidget):
@@ -15,6 +15,7 @@ class CellDetail(QWidget):
         self._shown: tuple[Layer, int] | None = None
         self.heading, self.name, self.facts = label("", "heading"), paragraph("", "muted"), paragraph()
         self.error, self.plain = Figure("Relative error"), Figure("Plain rounding")
+        self.in_sample, self.kl = paragraph("", "muted"), paragraph()
         self.search = SearchCurve()
         self.tokens = Bars("Tokens routed to each expert", "expert")
         self._figures = panel(row((self.error, 1), (self.plain, 1)))
@@ -27,11 +28,17 @@ class CellDetail(QWidget):
         for figure in (self.error, self.plain):
             figure.note.hide()
         heading = column(self.heading, self.name, spacing=2)
+        words = column(self.in_sample, self.kl, self.facts, spacing=2)
         self.setLayout(
-            column(heading, self._figures, self.facts, (self._search, 99), (self._tokens, 99), STRETCH, spacing=8)
+            column(heading, self._figures, words, (self._search, 99), (self._tokens, 99), STRETCH, spacing=8)
         )
 
-    def set(self, cell: Cell | None, chosen: bool) -> None:
+    def set(self, summary: RunSummary, cell: Cell | None, chosen: bool) -> None:
+        self.error.name.setText(error_name(summary, cell.worst) if cell else "")
+        self.in_sample.setText(in_sample_note(summary, cell.worst) if cell else "")
+        self.kl.setText(kl_note(summary, cell) if cell else "")
+        for note in (self.in_sample, self.kl):
+            note.setVisible(bool(note.text()))
         self.heading.setText("Chosen cell" if chosen else "Worst layer" if cell else "Details")
         self._figures.setVisible(cell is not None)
         self._search.setVisible(cell is not None and bool(cell.worst.search))

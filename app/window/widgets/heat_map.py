@@ -1,4 +1,7 @@
-"""Blocks by projections, coloured by error or by the chosen bits. For experts a cell shows the worst of them."""
+"""Blocks by projections, coloured by error, by the chosen bits or by their share of the KL.
+
+For experts a cell shows the worst error among them, and the KL of them all.
+"""
 
 import math
 
@@ -11,7 +14,7 @@ from bitlathe.app.window.widgets.basics import tooltip
 from bitlathe.app.window.widgets.loss_plot import AXIS_WIDTH
 from bitlathe.core.report.curves import HeatScale
 from bitlathe.core.report.palette import heat_colour
-from bitlathe.core.report.summary import Layer, RunSummary, short_name
+from bitlathe.core.report.summary import Cell, RunSummary, short_name
 from bitlathe.core.report.wording import describe_layer
 
 ARROWS = {Qt.Key.Key_Left: (-1, 0), Qt.Key.Key_Right: (1, 0), Qt.Key.Key_Up: (0, -1), Qt.Key.Key_Down: (0, 1)}
@@ -27,16 +30,19 @@ class HeatMap(QWidget):
         self._summary = RunSummary()
         self._rows: list[str] = []
         self.bit_range: tuple[float, float] | None = None  # set while the colours stand for bits
+        self._by_kl = False
         self.setAccessibleName("Error by block and projection. The arrow keys choose a cell.")
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
         self.setMouseTracking(True)
         self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Expanding)
 
-    def set(self, summary: RunSummary, by_bits: bool = False) -> None:
+    def set(self, summary: RunSummary, by_bits: bool = False, by_kl: bool = False) -> None:
+        self._by_kl = by_kl
         self.bit_range = (min(summary.bits), max(summary.bits)) if by_bits and summary.bits else None
         if summary is not self._summary:
             self.selected = None
-        self._summary, self._rows, self.scale = summary, list(summary.projections), HeatScale(summary)
+        self._summary, self._rows = summary, list(summary.projections)
+        self.scale = HeatScale(summary, of_kl=by_kl)
         self.setMinimumHeight(max(len(self._rows), 7) * 11)
         self.update()
 
@@ -67,18 +73,19 @@ class HeatMap(QWidget):
             cell = self._summary.cells.get((block, projection))
             if cell is None:
                 painter.fillRect(QRectF(box.center() - QPointF(1, 1), box.center() + QPointF(1, 1)), colours["border"])
-            elif not self._summary.is_shown(cell.worst):
+            elif not (cell.kl if self._by_kl else self._summary.is_shown(cell.worst)):
                 painter.setPen(theme.colour("outline"))
                 painter.drawRect(box.adjusted(0, 0, -1, -1))
             elif math.isfinite(cell.worst.error):
-                self._paint_cell(painter, box, cell.worst)
+                self._paint_cell(painter, box, cell)
             else:
                 painter.fillRect(box, theme.colour("error"))
                 painter.setPen(theme.colour("card"))
                 painter.drawText(box, Qt.AlignmentFlag.AlignCenter, "×")
 
-    def _paint_cell(self, painter: QPainter, box: QRectF, layer: Layer) -> None:
-        share = self.scale.share(layer.error)
+    def _paint_cell(self, painter: QPainter, box: QRectF, cell: Cell) -> None:
+        layer = cell.worst
+        share = self.scale.share(cell.kl if self._by_kl else layer.error)
         if self.bit_range and layer.bits is not None:
             low, high = self.bit_range
             share = (layer.bits - low) / (high - low or 1)

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from bitlathe.core.errors import Refused
-from bitlathe.core.models.experts import Expert, gating, projection_shapes
+from bitlathe.core.models.experts import Gating, projection_shapes
 
 RANK = 24
 EXPERT_MATRIX = ".projections."  # in the name of one of AlikeExperts' matrices
@@ -50,7 +51,7 @@ class AlikeExperts(nn.Module):
     def __init__(self, original: nn.Module) -> None:
         super().__init__()
         self.count = len(original.get_parameter("down_proj"))
-        self.gating = gating(original)
+        self.gating = Gating(original)
         self.transposed = getattr(original, "is_transposed", True)
         self.stack_shapes = {name: tuple(each.shape) for name, each in original.named_parameters()}
         self.inward_stack = "gate_up_proj" if "gate_up_proj" in self.stack_shapes else "up_proj"
@@ -59,7 +60,7 @@ class AlikeExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         *inward, down = self.projections
         factors = (top_k_weights * (1 + top_k_index / self.count)).sum(-1, keepdim=True)
-        return Expert(tuple(inward), down, self.gating)(hidden_states) * factors
+        return linear(self.gating.forward(None, *(linear(hidden_states, each) for each in inward)), down) * factors
 
 
 class Sketch(TorchFunctionMode):

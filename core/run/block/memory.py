@@ -9,13 +9,14 @@ import torch
 
 from bitlathe.core.events import Event
 from bitlathe.core.models.description import Linear
-from bitlathe.core.models.states import States
+from bitlathe.core.models.lazy import LazyBlock
+from bitlathe.core.planning.estimate import expert_work, row_work
 from bitlathe.core.project.workfolder import Batching
 from bitlathe.core.run.block.findings import BlockFindings
 from bitlathe.core.system.ranks import Ranks
 from bitlathe.kernels.memory import out_of_memory
 
-WORK_COPIES = 5  # float32 copies of an expert's H and weights that a solve holds at once
+FEWEST_ROWS = 128  # in a band, which is a multiple of this so that FP8's blocks stay whole
 T = TypeVar("T")
 
 
@@ -24,45 +25,69 @@ class Rationing:
     batching: Batching  # changed in place, so that later blocks start from what fitted
     findings: BlockFindings
     ranks: Ranks
+    resident: list[LazyBlock]  # their experts are the first thing to give way, since that changes no result
 
-    def over_samples(self, states: States, attempt: Callable[[int], T]) -> Generator[Event, None, T]:
+    def over_samples(self, longest: int, attempt: Callable[[int], T]) -> Generator[Event, None, T]:
         """One pass by every worker; `attempt` is given the tokens for a micro-batch."""
         results: list[T] = []
 
-        def passes() -> Iterator[Event]:
-            while not _fits(lambda: results.append(attempt(self.batching.tokens)), last=self._one_sample(states)):
-                self.batching.tokens //= 2
-                yield self.findings.out_of_memory(f"micro-batches of {self.batching.tokens} tokens")
+        def halve() -> str:
+            if self.batching.tokens <= longest:  # the largest micro-batch is a lone sample
+                return ""
+            self.batching.tokens //= 2
+            return f"micro-batches of {self.batching.tokens} tokens"
 
-        yield from self.ranks.merged(passes())
+        yield from self.ranks.merged(self._until_it_fits(lambda: results.append(attempt(self.batching.tokens)), halve))
         return results[0]
 
+    def over_rows(self, rows: int, columns: int, attempt: Callable[[int], Iterator[Event]]) -> Iterator[Event]:
+        """Calls `attempt` with how many of a dense input's `rows` to solve at a time."""
+        events: list[Event] = []
+
+        def band() -> int:
+            return max(1, self.batching.expert_bytes // row_work(columns) // FEWEST_ROWS) * FEWEST_ROWS
+
+        def halve() -> str:
+            if (tried := min(rows, band())) <= FEWEST_ROWS:
+                return ""
+            self.batching.expert_bytes = row_work(columns) * (tried // 2)
+            return f"{band()} rows at a time"
+
+        yield from self._until_it_fits(lambda: events.extend([*attempt(band())]), halve)
+        yield from events
+
     def over_experts(
-        self, waiting: Sequence[int], down: Linear, attempt: Callable[[Sequence[int]], Iterator[Event]]
+        self, numbers: Sequence[int], down: Linear, attempt: Callable[[Sequence[int]], Iterator[Event]]
     ) -> Iterator[Event]:
         """Calls `attempt` for one batch of experts after another. `down` gives their size."""
-        each = 4 * WORK_COPIES * (down.rows + down.columns) ** 2
-        while batch := waiting[: max(1, self.batching.expert_bytes // each)]:
-            events: list[Event] = []
-            if _fits(lambda: events.extend(attempt(batch)), last=len(batch) == 1):  # noqa: B023 (called at once)
-                yield from events
-                waiting = waiting[len(batch) :]
-            else:
-                self.batching.expert_bytes = each * (len(batch) // 2)
-                yield self.findings.out_of_memory(f"{len(batch) // 2} experts at a time")
+        waiting, events = [*numbers], list[Event]()
 
-    def _one_sample(self, states: States) -> bool:
-        """Whether the largest micro-batch is a lone sample, so that halving can gain nothing."""
-        return self.batching.tokens <= max(states.lengths, default=self.batching.tokens)
+        def batch() -> list[int]:
+            return waiting[: max(1, self.batching.expert_bytes // expert_work(down))]
 
+        def halve() -> str:
+            if not (half := len(batch()) // 2):
+                return ""
+            self.batching.expert_bytes = expert_work(down) * half
+            return f"{half} experts at a time"
 
-def _fits(attempt: Callable[[], None], *, last: bool) -> bool:
-    try:
-        attempt()
-        return True
-    except (RuntimeError, MemoryError) as error:
-        if last or not out_of_memory(error):
-            raise
-    gc.collect()
-    torch.cuda.empty_cache()
-    return False
+        while waiting:
+            yield from self._until_it_fits(lambda: events.extend([*attempt(batch())]), halve)
+            yield from events
+            del waiting[: len(batch())], events[:]
+
+    def _until_it_fits(self, attempt: Callable[[], None], shrink: Callable[[], str]) -> Iterator[Event]:
+        """`shrink` says what it changed, or nothing if it can do no more."""
+        while True:
+            try:
+                attempt()
+                return
+            except (RuntimeError, MemoryError) as error:
+                if not out_of_memory(error):
+                    raise
+                shed = sum(block.shed() for block in self.resident)
+                if not (change := "experts that are fetched for each use" if shed else shrink()):
+                    raise
+            gc.collect()
+            torch.cuda.empty_cache()
+            yield self.findings.out_of_memory(change)

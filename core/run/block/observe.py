@@ -1,9 +1,11 @@
 """The calibration pass: one block, every sample, once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +13,11 @@ from torch import Tensor, nn
 from bitlathe.core.methods.statistics import Accumulator
 from bitlathe.core.models.cache_tap import tap_cache
 from bitlathe.core.models.description import EXPERT, Block, Input
+from bitlathe.core.models.experts import RoutedExperts, watching
 from bitlathe.core.models.network import Network
-from bitlathe.core.models.states import Batch, States
-from bitlathe.core.run.block.routing import Spill
+from bitlathe.core.models.states import Batch, RowWriter, States
+from bitlathe.core.run.block.routing import Spill, Spilling
+from bitlathe.core.run.block.token_weights import TokenWeights
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,26 @@ class Observed:
 
 
 def observe(
-    network: Network, index: int, block: nn.Module, states: States, path: Path, tokens: int, *, cache: bool = False
+    network: Network,
+    index: int,
+    block: nn.Module,
+    states: States,
+    path: Path,
+    tokens: int,
+    *,
+    weights: TokenWeights,
+    cache: bool = False,
+    keeps: Mapping[Path, nn.Module] = {},
 ) -> Observed:
-    """Run `states` through the block in micro-batches of `tokens`, writing the output to `path`."""
+    """Run `states` through the block in micro-batches of `tokens`, writing the output to `path`.
+
+    What each module of `keeps` reads is written too.
+    """
     description = network.architecture.blocks[index]
     inputs = [input_ for input_ in description.inputs if not input_.per_expert]
-    sums = {input_: Accumulator(columns_of(description, input_), network.device) for input_ in inputs}
-    spill = Spill(spill_path(states), description.experts) if description.experts else None
+    sums = {input_: Accumulator(columns_of(description, input_), network.device, peaks=True) for input_ in inputs}
+    spill = new_spill(description, states) if description.experts else None
+    kept: dict[Path, Tensor] = {}
     samples: list[int] = []
     peaks: list[Tensor] = []  # of each micro-batch's samples
     cache_peaks: list[Tensor] = []
@@ -47,31 +64,39 @@ def observe(
         cache_peaks[:] = map(torch.maximum, seen, cache_peaks or seen)
         return keys, values
 
-    def note_input(input_: Input) -> Callable[[nn.Module, tuple[Tensor, ...]], None]:
-        def hook(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-            sums[input_].add(batch.real(arguments[0]))
-            if spill and input_.expert_readers:
-                spill.add(*map(batch.real, arguments))
+    def note_input(input_: Input, _module: nn.Module, given: Sequence[Tensor]) -> None:
+        sums[input_].add(batch.real(given[0]))
+        if (extra := weights.of_firsts(description, input_, states, batch)) is not None:
+            sums[input_].stress(batch.firsts(given[0]), extra)
 
-        return hook
+    def note_routing(*routing: Tensor) -> None:
+        tokens, chosen, shares, inner = map(batch.real, routing)
+        inward = next(input_ for input_ in inputs if input_.expert_readers)
+        spilling.add(tokens, chosen, shares, inner=inner, emphasis=weights.of(description, inward, states, batch))
 
-    def outputs() -> Iterator[Tensor]:
-        nonlocal batch
-        for batch in states.batches(tokens, network.device):
-            output = network.run_block(index, block, batch.hidden)
-            samples.extend(batch.samples)
-            peaks.append(batch.peaks(output))
-            yield batch.real(output)
+    def keep(file: Path, _module: nn.Module, given: Sequence[Tensor]) -> None:
+        kept[file] = batch.real(given[0]).to(states.dtype, copy=True)
 
     following = states.following(path)
     with ExitStack() as hooks:
         for input_ in inputs:
-            hooks.enter_context(reader_of(network, block, input_).register_forward_pre_hook(note_input(input_)))
+            hook = partial(note_input, input_)
+            hooks.enter_context(reader_of(network, block, input_).register_forward_pre_hook(hook))
+        if spill:
+            spilling, routed = hooks.enter_context(Spilling(spill)), routed_experts(network, index, block)
+            hooks.enter_context(watching(routed, note_routing))
+        for file, module in keeps.items():
+            hooks.enter_context(module.register_forward_pre_hook(partial(keep, file)))
         if cache and description.values:
             hooks.enter_context(tap_cache(network, description, block, note_cache))
-        following.write(outputs())
+        writer = hooks.enter_context(RowWriter(path, *keeps))
+        for batch in states.batches(tokens, network.device):
+            output = network.run_block(index, block, batch.hidden)
+            samples.extend(batch.samples)
+            peaks.append(batch.peaks(output))
+            writer.add(batch.real(output).to(states.dtype), *map(kept.pop, keeps))
 
-    largest = torch.cat([*peaks, *(each.peaks.max()[None] for each in sums.values())])
+    largest = torch.cat([*peaks, *(each.peaks.max()[None] for each in sums.values() if each.peaks is not None)]).cpu()
     broken = [sample for sample, finite in zip(samples, largest.isfinite().tolist(), strict=False) if not finite]
     return Observed(sums, spill, following, largest.max().item(), broken, cache_peaks)
 
@@ -89,8 +114,17 @@ def reader_of(network: Network, block: nn.Module, input_: Input) -> nn.Module:
     return block.get_submodule(network.module_path(reader_name(input_)))
 
 
-def spill_path(states: States) -> Path:
-    return states.path.with_name(f"{states.path.name}.routed")
+def routed_experts(network: Network, index: int, block: nn.Module) -> RoutedExperts:
+    experts = network.architecture.blocks[index].experts
+    assert experts
+    module = block.get_submodule(network.module_path(experts.module))
+    assert isinstance(module, RoutedExperts)
+    return module
+
+
+def new_spill(block: Block, states: States, drift: Literal["input", "output"] | None = None) -> Spill:
+    assert block.experts and block.down
+    return Spill(states.path.with_name(f"{states.path.name}.routed"), block.experts, block.down.columns, drift)
 
 
 def first_broken_layer(network: Network, index: int, block: nn.Module, states: States, sample: int) -> str:

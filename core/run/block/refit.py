@@ -1,24 +1,32 @@
 """The `best` method's further passes: fit each linear, on the quantized model's inputs, to the original's outputs."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from bitlathe.core.methods.correction import tamed
-from bitlathe.core.methods.sensitivity import Sensitivity
 from bitlathe.core.methods.statistics import Accumulator
-from bitlathe.core.models.attention import repeatable_backward
 from bitlathe.core.models.description import Block, Input, Linear
+from bitlathe.core.models.experts import watching
 from bitlathe.core.models.network import Network
-from bitlathe.core.models.states import Batch, Streams
-from bitlathe.core.run.block.observe import columns_of, reader_of, spill_path
-from bitlathe.core.run.block.routing import Spill
+from bitlathe.core.models.states import Batch, States
+from bitlathe.core.run.block.observe import columns_of, new_spill, reader_of, routed_experts
+from bitlathe.core.run.block.routing import Spill, Spilling
+from bitlathe.core.run.block.token_weights import TokenWeights, enters_attention
 
 
 class _FarEnough(Exception):
     """The rest of the block is not needed."""
+
+
+class _Silent(nn.Module):
+    """Attention that adds nothing."""
+
+    def forward(self, hidden_states: Tensor, *_args: object, **_kwargs: object) -> tuple[Tensor, None]:
+        return hidden_states.new_zeros(()).expand_as(hidden_states), None
 
 
 @dataclass(frozen=True)
@@ -27,18 +35,16 @@ class Measured:
 
     sums: Accumulator | None  # where a linear other than a routed expert reads it
     spill: Spill | None  # where routed experts do
-    sensitivity: Sensitivity | None  # where it leads into attention
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Runs the original block and the partly quantized one side by side, each on its own model's states."""
+    """Runs the partly quantized block on its own model's states, against what the original gave on the original's."""
 
     network: Network
     index: int
-    original: nn.Module
-    streams: Streams
-    seed: int  # each worker's own, or N workers would have only 1/N as many distinct probes
+    scratch: Path  # how the names of its own files begin
+    output: Path  # the original block's
 
     @property
     def _description(self) -> Block:
@@ -46,76 +52,96 @@ class Comparison:
 
     def writes_residual(self, input_: Input) -> bool:
         """Whether the input's reader adds straight to the residual stream, and so can make up for all drift in it."""
-        reader = self._readers(input_)[0]
-        family = self.network.architecture.family
+        reader, family = self._reader(input_), self.network.architecture.family
         return reader.split == "columns" and reader.kind != "shared" and not family.norms_outputs
 
-    def enters_attention(self, input_: Input) -> bool:
-        """Whether gradients can tell what its tokens cost. A derived mixer need not be differentiable."""
-        reader = self._readers(input_)[0]
-        return reader.kind == "attention" and reader.split != "columns" and not self.network.architecture.derivation
+    def to_keep(self, inputs: Sequence[Input], original: nn.Module) -> dict[Path, nn.Module]:
+        """What the calibration pass must write beside the block's output, so that the original runs only once."""
+        marks = ((input_, self._mark(input_, original)) for input_ in inputs)
+        return {self._kept(input_): mark for input_, mark in marks if mark}
 
-    def measure(self, input_: Input, current: nn.Module, tokens: int) -> Measured:
+    def measure(self, input_: Input, block: nn.Module, states: States, weights: TokenWeights, tokens: int) -> Measured:
         """The quantized model's inputs at `input_`, with their drift: summed, and spilled where experts read them."""
         network, description = self.network, self._description
-        of_output = self.writes_residual(input_)
-        columns = columns_of(description, input_)
-        sums = spill = sensitivity = None
-        if input_.readers:
-            sums = Accumulator(columns, network.device, self.streams.original.width if of_output else columns)
-        if description.experts and input_.expert_readers:
-            spill = Spill(spill_path(self.streams.original), description.experts, "output" if of_output else "input")
-        if self.enters_attention(input_):
-            sensitivity = Sensitivity(self._readers(input_), network.device, self.seed)
-        batches = (each.batches(tokens, network.device) for each in self.streams)
-        for wanted, actual in zip(*batches, strict=True):
-            (inputs, *routing), reached = self._run(input_, current, actual)
-            drift = self._run(input_, self.original, wanted)[1] - reached
-            # One-token samples come last. They are all sinks, so their drift has no median to be cut to.
-            longer = len(drift) - actual.lengths.count(1)
-            drift[:longer], drift[longer:] = tamed(drift[:longer]), 0
-            weights = self._token_weights(input_, wanted, sensitivity) if sensitivity else None
-            if of_output:
-                drift /= network.architecture.config.get("residual_multiplier", 1.0)
-            if sums:
-                sums.add(inputs, weights, drift)
-            if spill:
-                spill.add(inputs, routing[0], routing[1], drift)
-        return Measured(sums, spill, sensitivity)
+        of_output, mark = self.writes_residual(input_), self._mark(input_, block)
+        width = states.width if of_output else self._width_read(input_)
+        wanted = replace(states, path=self._kept(input_) if mark else self.output, width=width)
+        sums = (
+            Accumulator(columns_of(description, input_), network.device, width, peaks=True) if input_.readers else None
+        )
+        spill = new_spill(description, states, "output" if of_output else "input") if input_.expert_readers else None
+        with wanted.reading(network.device) as read, Spilling(spill) if spill else nullcontext() as spilling:
+            for batch in states.batches(tokens, network.device):
+                (inputs, *routing), reached = self._run(input_, block, batch, mark)
+                drift = read(len(reached)) - reached
+                # One-token samples come last. They are all sinks, so their drift has no median to be cut to.
+                longer = len(drift) - batch.lengths.count(1)
+                drift[:longer], drift[longer:] = tamed(drift[:longer]), 0
+                if of_output:
+                    drift /= network.architecture.config.get("residual_multiplier", 1.0)
+                emphasis = weights.of(description, input_, states, batch)
+                if sums:
+                    sums.add(inputs, emphasis, drift)
+                if spilling:
+                    chosen, shares, *inner = routing
+                    spilling.add(inputs, chosen, shares, drift=drift, emphasis=emphasis, inner=next(iter(inner), None))
+        return Measured(sums, spill)
 
-    def _readers(self, input_: Input) -> list[Linear]:
-        return [each for each in self._description.linears if each.name in input_.linears]
+    def ends_attention(self, input_: Input) -> bool:
+        """Whether its reader is the last of attention, after which the rest of the block reads only the residual."""
+        later = self._description.inputs[self._description.inputs.index(input_) + 1 :]
+        return self._reader(input_).kind == "attention" and self.writes_residual(input_) and bool(later)
 
-    def _run(self, input_: Input, block: nn.Module, batch: Batch) -> tuple[list[Tensor], Tensor]:
-        """The reader's arguments, and what is compared: the residual stream that it writes, or else its input."""
-        reader = reader_of(self.network, block, input_)
+    def after_attention(self, input_: Input, block: nn.Module, states: States, tokens: int) -> States:
+        """The residual stream there. On it, a block with its attention silenced gives what it would on `states`."""
+        halfway, mark = states.following(self._file("halfway")), self._mark(input_, block)
+        halfway.write(self._until(mark, block, batch) for batch in states.batches(tokens, self.network.device))
+        return halfway
+
+    def silence(self, input_: Input, block: nn.Module) -> None:
+        block.set_submodule(self.network.module_path(input_.readers[0]).rpartition(".")[0], _Silent())
+
+    def _reader(self, input_: Input) -> Linear:
+        return next(each for each in self._description.linears if each.name in input_.linears)
+
+    def _kept(self, input_: Input) -> Path:
+        return self._file(f"kept-{self._description.inputs.index(input_)}")
+
+    def _file(self, name: str) -> Path:
+        return self.scratch.with_name(f"{self.scratch.name}.{name}")
+
+    def _mark(self, input_: Input, block: nn.Module) -> nn.Module | None:
+        """The module whose input is compared; None: the block's output is."""
+        return (
+            self._next_norm(input_, block) if self.writes_residual(input_) else reader_of(self.network, block, input_)
+        )
+
+    def _width_read(self, input_: Input) -> int:
+        """Of what the input's module is given. All the experts are one module."""
+        alike = (each for each in self._description.inputs if each.expert_readers)
+        return columns_of(self._description, next(alike) if input_.per_expert else input_)
+
+    def _run(
+        self, input_: Input, block: nn.Module, batch: Batch, mark: nn.Module | None
+    ) -> tuple[list[Tensor], Tensor]:
+        """The reader's arguments, with the experts' inner values if they ran; and what is compared."""
         arguments: list[Tensor] = []
-        with reader.register_forward_pre_hook(lambda _, inputs: arguments.extend(inputs)):
-            reached = self._until(
-                self._next_norm(input_, block) if self.writes_residual(input_) else reader, block, batch
-            )
+
+        def note(*given: Tensor) -> None:
+            arguments[:] = given
+
+        with ExitStack() as hooks:
+            reader = reader_of(self.network, block, input_)
+            hooks.enter_context(reader.register_forward_pre_hook(lambda _, given: note(*given[:3])))
+            if input_.per_expert:
+                hooks.enter_context(watching(routed_experts(self.network, self.index, block), note))
+            reached = self._until(mark, block, batch)
         return [batch.real(each) for each in arguments], reached
-
-    def _token_weights(self, input_: Input, batch: Batch, sensitivity: Sensitivity) -> Tensor:
-        modules = {name: self.original.get_submodule(self.network.module_path(name)) for name in input_.readers}
-        outputs: dict[nn.Module, Tensor] = {}
-
-        def keep(module: nn.Module, _inputs: object, output: Tensor) -> None:
-            outputs[module] = output.requires_grad_()
-
-        with ExitStack() as hooks, torch.enable_grad(), repeatable_backward():
-            for module in modules.values():
-                hooks.enter_context(module.register_forward_hook(keep))
-            residual = self._until(self._next_norm(input_, self.original), self.original, batch)
-            wanted = [outputs[module] for module in modules.values()]
-            gradients = torch.autograd.grad(residual, wanted, sensitivity.probe(residual.detach()))
-        weights = {name: module.get_parameter("weight") for name, module in modules.items()}
-        return sensitivity.add(dict(zip(modules, map(batch.real, gradients), strict=True)), weights)
 
     def _next_norm(self, input_: Input, block: nn.Module) -> nn.Module | None:
         """What first reads the residual stream once this input has reached it; None: the next block."""
         inputs = self._description.inputs
-        later = (each for each in inputs[inputs.index(input_) + 1 :] if not self.enters_attention(each))
+        later = (each for each in inputs[inputs.index(input_) + 1 :] if not enters_attention(self._description, each))
         norms = (each.fold.source for each in later if each.fold and each.fold.rows is None)
         return next(map(block.get_submodule, norms), None)
 

@@ -1,94 +1,138 @@
 """The tokens that reached a block's experts. H for all of them at once would not fit, so it is formed when needed."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from bitlathe.core.methods.statistics import Accumulator, Statistics, statistics_of
+from bitlathe.core.methods.statistics import Accumulator, Statistics
 from bitlathe.core.models.description import Experts
-from bitlathe.core.models.experts import Expert, slots_by_expert
-from bitlathe.core.models.states import read_rows, write_rows
+from bitlathe.core.models.experts import RoutedExperts, slots_by_expert
+from bitlathe.core.models.states import RowWriter
+from bitlathe.core.system.transfers import upload
 
 BORROWED_WEIGHT = 0.5  # of the mean routing weight: an expert's own tokens say more than the layer's
+MAPPED_TOKENS = 1 << 16  # at a time, so that memory does not grow with the number of samples
 
 
 @dataclass
 class Spill:
-    """One worker's inputs and routing in a file, one micro-batch after another."""
+    """One worker's files, each with a row for every token.
+
+    They are `tokens`, the `chosen` experts and their `weights`, and may be the token's own weight as `emphasis`, what
+    its experts' down projections read as `inner`, and its `drift`.
+    """
 
     path: Path
     experts: Experts
-    drift: Literal["input", "output"] | None = None  # which drift is stored beside each token
-    sizes: list[int] = field(default_factory=list)
+    width: int  # of an expert
+    drift: Literal["input", "output"] | None = None  # which one is stored
+    tokens: int = 0
+    parts: dict[str, tuple[int, torch.dtype]] = field(default_factory=dict)  # each file's width and dtype
 
-    def __post_init__(self) -> None:
-        self.counts = torch.zeros(self.experts.count, dtype=torch.int64, device="cpu")
-        self.path.write_bytes(b"")
+    def file(self, part: str) -> Path:
+        return self.path.with_name(f"{self.path.name}-{part}")
 
-    def add(self, tokens: Tensor, chosen: Tensor, weights: Tensor, drift: Tensor | None = None) -> None:
-        """tokens and drift are [n, hidden]; chosen and weights are [n, experts for each token]."""
-        chosen = chosen.cpu().long()
-        with self.path.open("ab") as file:
-            for rows in (chosen, weights.float(), tokens if drift is None else torch.cat([tokens, drift], 1)):
-                write_rows(file, rows)
-        self.sizes.append(len(tokens))
-        self.counts += chosen.flatten().bincount(minlength=self.experts.count)
+    def mapped(self, tokens: range) -> dict[str, Tensor]:
+        """Only the rows that are then picked from these are read."""
+        found = {}
+        for part, (width, dtype) in self.parts.items():
+            size = width * dtype.itemsize
+            octets = np.memmap(self.file(part), np.uint8, "c", tokens.start * size, (len(tokens), size))
+            found[part] = torch.from_numpy(octets).view(dtype)
+        return found
 
-    def chunks(self, like: Tensor) -> Iterator[tuple[tuple[Tensor, ...], Tensor, Tensor]]:
-        """Each expert's slots among the routing weights; those weights; the tokens, with any drift to their right."""
-        per_token, width = self.experts.per_token, like.shape[1] * (2 if self.drift else 1)
-        with self.path.open("rb") as file:
-            for size in self.sizes:
-                chosen = read_rows(file, size, per_token, torch.int64, like.device)
-                weights = read_rows(file, size, per_token, torch.float32, like.device)
-                yield (
-                    slots_by_expert(chosen, self.experts.count),
-                    weights,
-                    read_rows(file, size, width, like.dtype, like.device),
-                )
+
+class Spilling(AbstractContextManager["Spilling"]):
+    """Writes a spill, one micro-batch after another."""
+
+    def __init__(self, spill: Spill) -> None:
+        self.spill = spill
+        self._writer: RowWriter | None = None
+
+    def add(self, tokens: Tensor, chosen: Tensor, weights: Tensor, **others: Tensor | None) -> None:
+        parts = {"tokens": tokens.clone(), "chosen": chosen.long(), "weights": weights.float()}
+        parts |= {name: rows.view(len(tokens), -1) for name, rows in others.items() if rows is not None}
+        self.spill.parts = {name: (rows.shape[1], rows.dtype) for name, rows in parts.items()}
+        self.spill.tokens += len(tokens)
+        self._writer = self._writer or RowWriter(*map(self.spill.file, parts))
+        self._writer.add(*parts.values())
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if self._writer:
+            self._writer.__exit__(failure)
+
+
+class _Chunk(NamedTuple):
+    spill: Spill
+    tokens: range
+    slots: Sequence[Tensor]  # for each expert
+
+
+class _Share(NamedTuple):
+    """One expert's tokens in a chunk, on the host. Its own come first, and only they have `inner` and `drift`."""
+
+    tokens: Tensor
+    weights: Tensor
+    inner: Tensor | None
+    drift: Tensor | None
 
 
 class RoutedTokens:
     """All the workers' spills."""
 
     def __init__(self, spills: Sequence[Spill]) -> None:
-        self._spills, self._drift = spills, spills[0].drift
-        self.counts: list[int] = torch.stack([spill.counts for spill in spills]).sum(0).tolist()
+        self._spill = spill = max(spills, key=lambda spill: spill.tokens)  # a worker may have had no samples
+        self._hidden, self._total = spill.parts["tokens"][0], sum(each.tokens for each in spills)
+        self._chunks = [*(chunk for each in spills for chunk in _chunks(each))]
+        self.counts = [sum(len(chunk.slots[number]) for chunk in self._chunks) for number in range(spill.experts.count)]
 
     def statistics(
-        self, numbers: Sequence[int], experts: list[Expert], *, with_outer: bool
+        self, numbers: Sequence[int], module: RoutedExperts, device: torch.device, *, outer: bool, peaks: bool = False
     ) -> tuple[Statistics | None, Statistics]:
         """The statistics of these experts' inputs and of their down projections', weighted as the router does."""
-        gate = experts[0].inward[0]
-        of_output = self._drift == "output"
-        width, hidden = gate.shape
-        outer_drift = hidden if self._drift == "input" else 0
-        outers = [Accumulator(hidden, gate.device, outer_drift) for _ in experts] if with_outer else []
-        inners = [Accumulator(width, gate.device, hidden if of_output else 0) for _ in experts]
-        for entry, rows, pull in self._tokens(numbers, gate):
-            tokens, drift = rows[:, :hidden], rows[:, hidden:]
-            if with_outer:
-                outers[entry].add(tokens, pull, drift if self._drift == "input" else None)
-            inners[entry].add(experts[entry].inner(tokens), pull, drift if of_output else None)
-        return statistics_of(outers) if with_outer else None, statistics_of(inners, of_output)
-
-    def _tokens(self, numbers: Sequence[int], gate: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """An expert with fewer tokens than columns borrows the difference from tokens all over the layer."""
-        total, hidden = sum(sum(spill.sizes) for spill in self._spills), gate.shape[1]
-        for slots, weights, chunk in (each for spill in self._spills for each in spill.chunks(gate)):
+        hidden, drift, count = self._hidden, self._spill.drift, len(numbers)
+        outers = Accumulator(hidden, device, hidden if drift == "input" else 0, count, peaks=peaks) if outer else None
+        inners = Accumulator(self._spill.width, device, hidden if drift == "output" else 0, count, peaks=peaks)
+        for chunk in self._chunks:
+            rows = chunk.spill.mapped(chunk.tokens)
             for entry, number in enumerate(numbers):
-                own = slots[number]
-                tokens = own // weights.shape[1]
-                rows, pull = chunk.index_select(0, tokens), weights.flatten()[own]
-                if self._drift == "output":
-                    # The least change to a token's experts that makes up its drift is in proportion to their weights.
-                    rows[:, hidden:] *= (pull / weights[tokens].square().sum(1).clamp(min=1e-12))[:, None]
-                yield entry, rows, pull
-                if (lacking := max(gate.shape) - self.counts[number]) > 0:
-                    borrowed = chunk[:: max(1, total // lacking)].clone()
-                    borrowed[:, hidden:] = 0
-                    yield entry, borrowed, (weights.mean() * BORROWED_WEIGHT).expand(len(borrowed))
+                share = self._share(rows, chunk.slots[number], number)
+                tokens, weights, inner, moved = (None if each is None else upload(each, device) for each in share)
+                assert tokens is not None
+                if inner is None:
+                    inner = module.inner(number, tokens)
+                elif len(inner) < len(tokens):
+                    inner = torch.cat([inner, module.inner(number, tokens[len(inner) :])])
+                if outers:
+                    outers.add(tokens, weights, moved if drift == "input" else None, entry)
+                inners.add(inner, weights, moved if drift == "output" else None, entry)
+        return outers.statistics() if outers else None, inners.statistics(drift_of_output=True)
+
+    def _share(self, rows: dict[str, Tensor], slots: Tensor, number: int) -> _Share:
+        """An expert with fewer tokens than columns borrows the difference from tokens all over the layer."""
+        routing = rows["weights"]
+        tokens, weights = slots // routing.shape[1], routing.flatten()[slots]
+        inner = rows["inner"].view(-1, self._spill.width).index_select(0, slots) if "inner" in rows else None
+        drift = rows["drift"].index_select(0, tokens) if "drift" in rows else None
+        if drift is not None and self._spill.drift == "output":
+            # The least change to a token's experts that makes up its drift is in proportion to their weights.
+            drift *= (weights / routing[tokens].square().sum(1).clamp(min=1e-12))[:, None]
+        if "emphasis" in rows:
+            weights *= rows["emphasis"][tokens, 0]
+        if (lacking := max(self._hidden, self._spill.width) - self.counts[number]) > 0:
+            borrowed = torch.arange(0, len(routing), max(1, self._total // lacking), device="cpu")
+            tokens = torch.cat([tokens, borrowed])
+            weights = torch.cat([weights, (routing.mean() * BORROWED_WEIGHT).expand(len(borrowed))])
+        return _Share(rows["tokens"].index_select(0, tokens), weights.to(rows["tokens"].dtype), inner, drift)
+
+
+def _chunks(spill: Spill) -> Iterator[_Chunk]:
+    for start in range(0, spill.tokens, MAPPED_TOKENS):
+        tokens = range(spill.tokens)[start : start + MAPPED_TOKENS]
+        yield _Chunk(spill, tokens, slots_by_expert(spill.mapped(tokens)["chosen"], spill.experts.count))

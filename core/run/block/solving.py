@@ -2,49 +2,52 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate, groupby, pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bitlathe.core.errors import BadWeights
 from bitlathe.core.events import Event, LayerDone
-from bitlathe.core.formats.numbers import Numbers
 from bitlathe.core.formats.weights import QuantizedWeight
-from bitlathe.core.methods.awq import Curve, RoundedInputs, search_scales
+from bitlathe.core.methods.awq import Curve, RoundedInputs, curve, search_scales
 from bitlathe.core.methods.correction import corrections
 from bitlathe.core.methods.grids import round_to_nearest
-from bitlathe.core.methods.hessian import damped, damping_for, diagonal, factor
-from bitlathe.core.methods.losses import errors_on_rows, relative_errors
+from bitlathe.core.methods.hessian import damped, damping_for, diagonal
+from bitlathe.core.methods.losses import Gauge
 from bitlathe.core.methods.mixed import solve_mixed
 from bitlathe.core.methods.quantizer import Quantizer
 from bitlathe.core.methods.scaled import ScaledBlock
-from bitlathe.core.methods.solver import importance, solve
+from bitlathe.core.methods.sensitivity import Fisher
+from bitlathe.core.methods.solver import Solver, importance
 from bitlathe.core.methods.statistics import Statistics
-from bitlathe.core.models.description import EXPERT, Input, numbered, source_rows
+from bitlathe.core.models.description import EXPERT, Input, Linear, numbered, source_rows
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.run.block.activation_scales import cache_scales, input_scales
 from bitlathe.core.run.block.findings import BlockFindings
-from bitlathe.core.run.block.held_out import HeldOutInputs
+from bitlathe.core.run.block.results import Problem, Result, Solution, results_of
 from bitlathe.core.system.ranks import Ranks
+from bitlathe.core.system.transfers import Arrival, download, upload
 
 SEARCH_ROWS = 384
-Targets = dict[str, Tensor]  # unscaled float32 weights to be approximated, by module, in the order of their rows
-
-
-class Errors(NamedTuple):
-    error: float
-    rtn_error: float
-    held_out_error: float | None = None
-    held_out_rtn_error: float | None = None
+SEARCH_EXPERTS = 32  # from which those rows come, where all the experts share one input's scales
 
 
 class BlockSolver:
     """Collects one block's scales and quantized weights. A call can be repeated after running out of memory."""
 
-    def __init__(self, plan: Plan, index: int, weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-        self._plan, self._index = plan, index
+    def __init__(
+        self,
+        plan: Plan,
+        index: int,
+        weights: Mapping[str, Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+        fishers: Mapping[str, Fisher],
+    ) -> None:
+        self._plan, self._index, self._device, self._fishers = plan, index, device, fishers
         self._method = plan.recipe.method
         self._path = plan.architecture.block_path(index)
         linears = plan.architecture.blocks[index].linears
@@ -52,81 +55,80 @@ class BlockSolver:
         self._schemes = {name: plan.scheme_of(index, linear) for name, linear in self._linears.items()}
         self._findings = BlockFindings(self._path, index)
         self._scaled = ScaledBlock(weights, dtype, plan.architecture.blocks[index].full_precision)
-        self._device = next(iter(weights.values())).device
-        self._curves: dict[str, Curve] = {}
-        self._new_folds: list[tuple[Input, Tensor, Curve]] = []
+        self._searches: dict[str, tuple[Arrival, int]] = {}  # by module: a batch's scales and losses, and its entry
+        self._new_folds: list[tuple[list[Input], Arrival]] = []
         self._shared: set[str] = set()
         self._input_peaks: dict[str, Tensor] = {}  # of the modules whose scheme has a calibrated scale
         self._cache_peaks: list[Tensor] = []
         self.quantized: dict[str, QuantizedWeight] = {}
+
+    @property
+    def needs_peaks(self) -> bool:
+        return any(scheme.input_scale for scheme in self._schemes.values())
 
     def quantizes(self, input_: Input) -> bool:
         return any(reader in self._linears for reader in input_.linears)
 
     def scale(self, input_: Input, statistics: Statistics, experts: Sequence[int] = ()) -> None:
         """Search and fold the scales of one input, or of that input in each of `experts`."""
-        inputs = [input_.of_expert(expert) for expert in experts] or [input_]
         readers = [self._linears[name] for name in input_.linears if name in self._linears]
         if not (readers and input_.fold and self._method.scales):
             return
-        hessian = damped(statistics)
         if experts:
-            rows = torch.stack([self._sample(each.readers, SEARCH_ROWS) for each in inputs])
+            (down,) = readers
+            rows = self._scaled.stack(_modules(down.name, experts))[:, :: max(1, down.rows // SEARCH_ROWS)].float()
         else:
-            # Each linear counts by its relative error, or a small v_proj would be drowned by q_proj.
-            samples = [self._sample(linear.names, SEARCH_ROWS // len(readers)) for linear in readers]
-            rows = torch.cat([each / (each @ hessian[0] * each).sum().sqrt().clamp(min=1e-30) for each in samples])[
-                None
-            ]
+            rows = self._rows_alike(readers, damped(statistics)[0])
         made_by = input_.fold.rows
-        ties = torch.tensor(source_rows(made_by, rows.shape[-1]), device=rows.device) if made_by else None
+        ties = source_rows(made_by, rows.shape[-1]) if made_by else ()
         coarsest = min((self._schemes[linear.name] for linear in readers), key=lambda scheme: scheme.weights.bits)
-        rounded = RoundedInputs(coarsest.activations, diagonal(hessian)) if coarsest.activations else None
-        search = search_scales(rows, importance(self._method, hessian), coarsest.weights, ties, rounded)
-        for each, scales, curve in zip(inputs, search.scales.cpu(), search.curves, strict=True):
-            self._fold(each, scales, curve)
-            self._new_folds.append((each, scales.clone(), curve))
+        rounded = None
+        if coarsest.activations:
+            rounded = RoundedInputs(coarsest.activations, diagonal(damped(statistics)).clone())
+        search = search_scales(rows, importance(self._method, damped(statistics)), coarsest.weights, ties, rounded)
+        inputs = [input_.of_expert(expert) for expert in experts] or [input_]
+        arrived = download(search.scales, search.losses)
+        self._fold(inputs, search.scales, arrived)
+        self._new_folds.append((inputs, arrived))
 
     def solve(
-        self,
-        input_: Input,
-        statistics: Statistics | None,
-        experts: Sequence[int] = (),
-        held_out: HeldOutInputs | None = None,
+        self, input_: Input, statistics: Statistics | None, experts: Sequence[int], held_out: Tensor | None, band: int
     ) -> Iterator[Event]:
-        """Quantize an input's dense readers, or its readers in each of `experts`."""
+        """Quantize an input's dense readers, or its readers in each of `experts`, `band` rows at a time."""
         patterns = [name for name in (input_.expert_readers if experts else input_.readers) if name in self._linears]
         if not patterns:
             return
-        names = [[numbered(name, e) for name in patterns] for e in experts] or [patterns]
-        batch = [{name: self._scaled.original[f"{name}.weight"].float() for name in entry} for entry in names]
-        results, extras = self._solve_batch(patterns, batch, statistics)
-        unseen = held_out.rows(input_, experts) if held_out else [None] * len(batch)
-        for entry, (targets, weights, extra, rows) in enumerate(zip(batch, results, extras, unseen, strict=True)):
-            moments, tokens = (statistics.moments[entry], statistics.tokens[entry]) if statistics else (None, None)
+        problems = self._problems(patterns, experts, statistics)
+        solutions, extras = self._solve_batch(problems, statistics, band)
+        for module, extra in zip(problems[patterns[0]].modules, extras, strict=True):
             if extra != 0:
-                yield self._findings.hard_to_factor(names[entry][0], extra)
-            for pattern, (name, target), weight in zip(patterns, targets.items(), weights, strict=True):
-                scheme = self._schemes[pattern]
-                errors = self._errors(name, target, weight, moments, rows, scheme.weights)
-                if not errors.error < torch.inf:
-                    weight, errors = self._fall_back(name, moments, rows, scheme.weights)
-                    yield self._findings.solve_not_finite(name)
-                self.quantized[name] = weight.to("cpu")
-                if scheme.input_scale and statistics:
-                    scales = self._scaled.column_scales(name)
-                    self._input_peaks[name] = (statistics.peaks[entry] / (1 if scales is None else scales)).max().cpu()
+                yield self._findings.hard_to_factor(module, extra)
+        gauge, is_plain = Gauge(statistics, held_out), not self._method.needs_data
+        arriving = [
+            results_of(problems[name], solutions.pop(name), gauge, band, is_plain=is_plain) for name in patterns
+        ]
+        self._note_peaks(problems, statistics)
+        by_pattern = [results() for results in arriving[::-1]][::-1]  # once the last has arrived, all have
+        for entry, (results, extra) in enumerate(zip(zip(*by_pattern, strict=True), extras, strict=True)):
+            tokens = statistics.tokens[entry] if statistics else None
+            for (pattern, problem), result in zip(problems.items(), results, strict=True):
+                module = problem.modules[entry]
+                if not result.errors.error < math.inf:
+                    result = self._plainly_rounded(problem, entry, gauge, band)
+                    yield self._findings.solve_not_finite(module)
+                self.quantized[module] = result.weight
                 damping = None
                 if tokens is not None and self._method.compensates and extra is not None:
-                    damping = damping_for(tokens, target.shape[1]) + extra
+                    damping = damping_for(tokens, problem.target.shape[-1]) + extra
                 yield LayerDone(
-                    module=f"{self._path}.{name}",
+                    module=f"{self._path}.{module}",
                     block=self._index,
                     projection=pattern.replace(f".{EXPERT}", ""),
                     expert=experts[entry] if experts else None,
-                    **errors._asdict(),
+                    **result.errors._asdict(),
+                    kl_estimate=result.kl,
                     tokens=tokens,
-                    search=self._curves.get(name) or self._curves.get(pattern, ()),
+                    search=self._curve(module) or self._curve(pattern),
                     damping=damping,
                     bits=self._plan.bits_of(self._index, self._linears[pattern]),
                 )
@@ -137,23 +139,27 @@ class BlockSolver:
 
     def share(self, ranks: Ranks, *, leader_only: bool = False) -> None:
         """Exchange what has been scaled and solved since the last call."""
+        if ranks.size == 1:
+            return
         solved = {name: each for name, each in self.quantized.items() if name not in self._shared}
-        news = self._new_folds, solved, self._input_peaks
+        news = [(inputs, arrived()) for inputs, arrived in self._new_folds], solved, self._input_peaks
         for rank, (folds, quantized, peaks) in enumerate(ranks.gather(news) if leader_only else ranks.collect(news)):
             if rank != ranks.rank:
-                for fold in folds:
-                    self._fold(*fold)
+                for inputs, search in folds:
+                    self._fold(inputs, upload(search[0], self._device), search.copy)
                 self.quantized |= quantized
                 self._input_peaks |= peaks
         self._new_folds, self._shared = [], set(self.quantized)
 
-    def effective(self, name: str) -> Tensor:
+    def effective(self, module: str) -> Tensor:
         """What a quantized weight amounts to in the unscaled block."""
-        return self._scaled.unscaled(name, self.quantized[name].to(self._device).dequantize())
+        weight = self.quantized[module]
+        decoded = weight.with_tensors(upload(each, self._device) for each in weight.tensors).dequantize()
+        return self._scaled.factors([module]).unscaled(decoded[None])[0]
 
     def plain(self) -> dict[str, Tensor]:
         """The block's other tensors, as they are to be stored."""
-        plain = {name: tensor.cpu() for name, tensor in self._scaled.plain(self.quantized).items()}
+        plain = self._scaled.plain(self.quantized)
         plain.update(input_scales(self._plan, self._index, self._input_peaks))
         if self._cache_peaks:
             plain.update(cache_scales(self._plan.architecture.blocks[self._index], self._scaled, *self._cache_peaks))
@@ -163,88 +169,103 @@ class BlockSolver:
                 raise BadWeights(f"{path} overflows 16 bits once rescaled. Use --method gptq.", path)
         return plain
 
-    def _fold(self, input_: Input, scales: Tensor, curve: Curve) -> None:
-        self._scaled.fold(input_, scales.to(self._device))
-        self._curves.update(dict.fromkeys(input_.linears, curve))
+    def _fold(self, inputs: Sequence[Input], scales: Tensor, search: Arrival) -> None:
+        for entry, input_ in enumerate(inputs):
+            self._scaled.fold(input_, scales[entry])
+            self._searches.update(dict.fromkeys(input_.linears, (search, entry)))
 
-    def _sample(self, modules: Sequence[str], count: int) -> Tensor:
-        """About `count` unscaled rows, evenly spread over these modules."""
-        weights = [self._scaled.original[f"{module}.weight"] for module in modules]
-        step = max(1, sum(map(len, weights)) // count)
-        return torch.cat([weight[::step] for weight in weights]).float()
+    def _curve(self, module: str) -> Curve:
+        if module not in self._searches:
+            return ()
+        arrived, entry = self._searches[module]
+        return curve(arrived()[1][entry].tolist())
+
+    def _rows_alike(self, readers: Sequence[Linear], hessian: Tensor) -> Tensor:
+        """Some unscaled rows of each, [1, rows, columns], at one size of output, or q_proj would drown v_proj."""
+        samples = []
+        for linear in readers:
+            modules = linear.names[:: math.ceil(linear.count / SEARCH_EXPERTS)]
+            step = max(1, len(modules) * linear.rows // max(1, SEARCH_ROWS // len(readers)))
+            rows = torch.cat([self._scaled.original[f"{module}.weight"][::step].float() for module in modules])
+            samples.append(rows / (rows @ hessian * rows).sum().sqrt().clamp(min=1e-30))
+        return torch.cat(samples)[None]
+
+    def _problems(
+        self, patterns: list[str], experts: Sequence[int], statistics: Statistics | None
+    ) -> dict[str, Problem]:
+        """Where the statistics show a drift, the targets are moved to make up for it."""
+        drift = statistics and statistics.drift
+        fitted = corrections(statistics, drift, damped(statistics)) if statistics and drift else None
+        problems = {}
+        for pattern in patterns:
+            modules = _modules(pattern, experts)
+            target = self._scaled.stack(modules)
+            if drift and fitted is not None:
+                target = target + (fitted if drift.of_output else target.float() @ fitted)
+            fisher = self._fishers[pattern].to(self._device, [*experts]) if pattern in self._fishers else None
+            numbers = self._schemes[pattern].weights
+            problems[pattern] = Problem(modules, target, self._scaled.factors(modules), numbers, fisher, bool(experts))
+        return problems
 
     def _solve_batch(
-        self, patterns: list[str], batch: list[Targets], statistics: Statistics | None
-    ) -> tuple[list[list[QuantizedWeight]], Sequence[float | None]]:
-        """Where the statistics show a drift, the targets in `batch` are first moved to make up for it."""
-        hessian = None
-        known = statistics.outputs if statistics else {}
-        if statistics and (self._method.needs_data or self._plan.scheme.format.mixed):
-            hessian = damped(statistics)
-            if drift := statistics.drift:
-                for targets, fitted in zip(batch, corrections(statistics, drift, hessian), strict=True):
-                    targets.update({n: w + (fitted if drift.of_output else w @ fitted) for n, w in targets.items()})
-            for matrix, targets in zip(hessian, batch, strict=True):
-                if (scales := self._scaled.column_scales(next(iter(targets)))) is not None:
-                    matrix.div_(scales).div_(scales[:, None])
-        entries = [dict(zip(patterns, targets.items(), strict=True)) for targets in batch]
-
-        def stacked(some: list[str]) -> Tensor:
-            return torch.stack([torch.cat([self._scaled.weight(*entry[name]) for name in some]) for entry in entries])
-
-        by_pattern: list[Sequence[QuantizedWeight]] = []
+        self, problems: dict[str, Problem], statistics: Statistics | None, band: int
+    ) -> tuple[dict[str, Solution], Sequence[float | None]]:
+        """The result also has the extra damping that each entry needed."""
+        first = next(iter(problems.values()))
+        solver = Solver(self._method, partial(damped, statistics, first.factors.columns) if statistics else None)
+        solutions = {}
         if self._plan.scheme.format.mixed:
-            assert hessian is not None
-            factored = factor(hessian)
-            extras = factored.extra_damping
-            mixes = self._plan.mixes
-            by_pattern += (solve_mixed(stacked([name]), factored, mixes[self._index, name]) for name in patterns)
+            assert solver.factor
+            for name, each in problems.items():
+                mix = self._plan.mixes[self._index, name]
+                solutions[name] = Solution.of(solve_mixed(each.factors.scaled(each.target), solver.factor, mix))
         else:
-            for numbers, group in groupby(patterns, lambda name: self._schemes[name].weights):
-                alike = [self._linears[name] for name in group]
-                weight = stacked([each.name for each in alike])
-                parts = zip(alike, weight.split([each.rows for each in alike], 1), strict=True)
-                units = [[part for _, part in unit] for _, unit in groupby(parts, lambda pair: pair[0].unit)]
-                quantizer = Quantizer.of(numbers, units)
-                outputs = [
-                    tile for each in alike for tile in self._scaled.output_hessian(each.name, known.get(each.name, ()))
-                ]
-                solved, extras = solve(self._method, weight, hessian, quantizer, outputs)
-                for start, stop in pairwise(accumulate((each.rows for each in alike), initial=0)):
-                    by_pattern.append([quantizer.weight(solved, e, slice(start, stop)) for e in range(len(batch))])
-        return [list(weights) for weights in zip(*by_pattern, strict=True)], extras
+            for _, alike in groupby(problems, lambda name: problems[name].numbers):
+                solutions |= self._solve_together({name: problems[name] for name in alike}, solver, band)
+        return solutions, solver.factor.extra_damping if solver.factor else [0.0] * len(first.modules)
 
-    def _errors(
-        self,
-        name: str,
-        target: Tensor,
-        weight: QuantizedWeight,
-        moments: Tensor | None,
-        held_out: Tensor | None,
-        numbers: Numbers,
-    ) -> Errors:
-        result = self._scaled.unscaled(name, weight.dequantize())
-        plain = _plainly_rounded(target, numbers) if self._method.needs_data else result
-        found = [relative_errors(target, result, plain, moments)]
-        found += [] if held_out is None else [errors_on_rows(target, result, plain, held_out)]
-        error, rtn_error, *unseen = torch.cat(found).tolist()
-        return Errors(error, error if plain is result else rtn_error, *(unseen if math.isfinite(sum(unseen)) else ()))
+    def _solve_together(self, problems: dict[str, Problem], solver: Solver, band: int) -> dict[str, Solution]:
+        """Linears of one input and one kind of numbers go one below the other, and so share the loop over columns."""
+        first = next(iter(problems.values()))
+        ends = [*accumulate((each.target.shape[1] for each in problems.values()), initial=0)]
+        places = {name: slice(*pair) for name, pair in zip(problems, pairwise(ends), strict=True)}
+        weight = torch.empty(len(first.target), ends[-1], first.target.shape[2], device=self._device)
+        parts = {name: each.factors.scaled(each.target, weight[:, places[name]]) for name, each in problems.items()}
+        units = [[parts[name] for name in unit] for _, unit in groupby(parts, lambda name: self._linears[name].unit)]
+        quantizer = Quantizer.of(first.numbers, units)
+        tiles = []
+        for each in problems.values():
+            if self._method.refits and each.fisher:
+                tiles += self._scaled.output_hessian(each.modules[0], each.fisher.tiles)
+        solved = solver.solve(weight, quantizer, tiles, band)
+        return {name: Solution.on_grid(solved.rows(rows), quantizer.rows(rows)) for name, rows in places.items()}
 
-    def _fall_back(
-        self, name: str, moments: Tensor | None, held_out: Tensor | None, numbers: Numbers
-    ) -> tuple[QuantizedWeight, Errors]:
-        if numbers.integer and not self._plan.scheme.format.mixed:  # a float's scales are shared with other linears
-            quantizer = Quantizer(numbers)
-            weight = quantizer.weight(round_to_nearest(self._scaled.weight(name)[None], quantizer), 0, slice(None))
-            original = self._scaled.original[f"{name}.weight"].float()
-            if (errors := self._errors(name, original, weight, moments, held_out, numbers)).error < torch.inf:
-                return weight, errors
+    def _note_peaks(self, problems: dict[str, Problem], statistics: Statistics | None) -> None:
+        for pattern, problem in problems.items():
+            if self._schemes[pattern].input_scale and statistics:
+                assert statistics.peaks is not None
+                scales = problem.factors.columns
+                peaks = (statistics.peaks if scales is None else statistics.peaks / scales).amax(1).cpu()
+                self._input_peaks.update(zip(problem.modules, (each.clone() for each in peaks), strict=True))
+
+    def _plainly_rounded(self, problem: Problem, entry: int, gauge: Gauge, band: int) -> Result:
+        """In place of a solution that is not finite."""
+        if problem.numbers.integer and not self._plan.scheme.format.mixed:  # a float's scales are shared with others
+            problem, quantizer = (
+                replace(problem, target=self._scaled.stack(problem.modules)),
+                Quantizer(problem.numbers),
+            )
+            solution = Solution.on_grid(round_to_nearest(problem.factors.scaled(problem.target), quantizer), quantizer)
+            result = results_of(problem, solution, gauge, band, is_plain=not self._method.needs_data)()[entry]
+            if result.errors.error < math.inf:
+                return result
+        path = f"{self._path}.{problem.modules[entry]}"
         raise BadWeights(
-            f"{self._path}.{name} has weights too large for this format's 16-bit scales. "
+            f"{path} has weights too large for this format's 16-bit scales. "
             "Keep it in 16 bit with --skip, or check the source model.",
-            f"{self._path}.{name}",
+            path,
         )
 
 
-def _plainly_rounded(weight: Tensor, numbers: Numbers) -> Tensor:
-    return round_to_nearest(weight[None], Quantizer.of(numbers, [[weight[None]]])).dequantize()[0]
+def _modules(pattern: str, experts: Sequence[int]) -> list[str]:
+    return [numbered(pattern, expert) for expert in experts] or [pattern]

@@ -4,7 +4,6 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,20 +11,29 @@ from torch import Tensor, nn
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.events import Event, LayerDone
 from bitlathe.core.formats.weights import QuantizedWeight
-from bitlathe.core.methods.statistics import Statistics, statistics_of
-from bitlathe.core.models.description import Input, Linear
-from bitlathe.core.models.experts import Expert, RoutedExperts
+from bitlathe.core.methods.statistics import Statistics
+from bitlathe.core.models.description import MAX_SIZE, Input, Linear
+from bitlathe.core.models.lazy import LazyBlock
 from bitlathe.core.models.network import Network
 from bitlathe.core.models.states import States, Streams, advanced
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.project.workfolder import Batching
+from bitlathe.core.run.block.backward import UNKNOWN, Sensitivity
 from bitlathe.core.run.block.findings import BlockFindings
 from bitlathe.core.run.block.held_out import HeldOutInputs
 from bitlathe.core.run.block.memory import Rationing
-from bitlathe.core.run.block.observe import Observed, first_broken_layer, observe, reader_name, reader_of
+from bitlathe.core.run.block.observe import (
+    Observed,
+    columns_of,
+    first_broken_layer,
+    observe,
+    reader_name,
+    routed_experts,
+)
 from bitlathe.core.run.block.refit import Comparison
 from bitlathe.core.run.block.routing import RoutedTokens, Spill
 from bitlathe.core.run.block.solving import BlockSolver
+from bitlathe.core.run.block.token_weights import TokenWeights
 from bitlathe.core.system.kernel_checks import QUANTIZING, Fallbacks
 from bitlathe.core.system.ranks import Ranks
 
@@ -51,25 +59,32 @@ class RunContext:
     batching: Batching  # shrinks when memory runs out
     dtype: torch.dtype  # of the tensors that stay in 16 bit
     ranks: Ranks
+    token_weights: TokenWeights
     fallbacks: Fallbacks = field(default_factory=lambda: Fallbacks(QUANTIZING))
 
 
 class Step:
     """Each worker passes its own samples through the block, and solves its own share of the linears."""
 
-    def __init__(self, context: RunContext, index: int, weights: Mapping[str, Tensor]) -> None:
-        self._network, self._ranks, self._fallbacks = context.network, context.ranks, context.fallbacks
+    def __init__(
+        self, context: RunContext, index: int, weights: Mapping[str, Tensor], sensitivity: Sensitivity = UNKNOWN
+    ) -> None:
+        plan, network = context.plan, context.network
+        self._network, self._ranks, self._fallbacks = network, context.ranks, context.fallbacks
         self._index = index
-        self._description = context.plan.architecture.blocks[index]
-        self._findings = BlockFindings(context.plan.architecture.block_path(index), index)
-        self._rationing = Rationing(context.batching, self._findings, context.ranks)
-        self._weights = {name: tensor.to(context.network.device, non_blocking=True) for name, tensor in weights.items()}
-        self._solver = BlockSolver(context.plan, index, self._weights, context.dtype)
+        self._description = plan.architecture.blocks[index]
+        self._findings = BlockFindings(plan.architecture.block_path(index), index)
+        refits = plan.recipe.method.refits
+        self._sharers = context.ranks.sharing(network.device) * (2 if refits else 1)
+        self._weights = network.on_device(index, weights, self._sharers)
+        self._rationing = Rationing(context.batching, self._findings, context.ranks, [self._weights])
+        self._token_weights = context.token_weights.with_costs(sensitivity.costs if refits else {})
+        self._solver = BlockSolver(plan, index, self._weights, network.device, context.dtype, sensitivity.fishers)
         self._inputs = [input_ for input_ in self._description.inputs if self._solver.quantizes(input_)]
         self._rounds_cache = context.plan.target.kv_cache != "auto"
         self._overflowed: set[Input] = set()
         self._held_out: HeldOutInputs | None = None
-        self._down = next((each for each in self._description.linears[::-1] if each.routed), None)
+        self._down = self._description.down
 
     @cached_property
     def _block(self) -> nn.Module:
@@ -78,7 +93,7 @@ class Step:
     def hold_out(self, states: States, path: Path) -> Generator[Event, None, States]:
         """Pass the held-out samples on to `path`. Layers that are solved afterwards are measured on them too."""
         attempt = partial(HeldOutInputs, self._network, self._index, self._block, states, path)
-        self._held_out = held_out = yield from self._rationing.over_samples(states, attempt)
+        self._held_out = held_out = yield from self._rationing.over_samples(states.longest, attempt)
         return held_out.following
 
     def run(self, streams: Streams | None, path: Path) -> Iterator[Event | BlockResult]:
@@ -87,29 +102,24 @@ class Step:
         if streams is None:
             yield from self._solve(self._inputs, {}, None, None)
         else:
-            block = self._block
-            states, observed = yield from self._calibrate(block, streams.original, path)
+            comparison = Comparison(self._network, self._index, streams.original.path, path)
+            keeps = comparison.to_keep(self._inputs, self._block) if streams.refits else {}
+            states, observed = yield from self._calibrate(streams.original, path, keeps)
             streams = replace(streams, original=states)
             following = streams.following(path)
             routed = self._routed(observed.spill)
             for peaks in filter(None, self._ranks.collect([each.cpu() for each in observed.cache_peaks])):
                 self._solver.note_cache(*peaks)
-            statistics = {
-                input_: statistics_of([observed.sums.pop(input_).merge(self._ranks)]) for input_ in [*observed.sums]
-            }
+            statistics = {each: observed.sums.pop(each).merge(self._ranks).statistics() for each in [*observed.sums]}
             yield from self._check(statistics, routed)
-            comparison = Comparison(self._network, self._index, block, streams, seed=self._ranks.rank)
-            # Scales first: a linear's rows are divided by the scales of what it feeds. Those of attention's inputs
-            # go into norms, so a refit can leave them until it has the token weights.
-            early = [input_ for input_ in statistics if not (streams.refits and comparison.enters_attention(input_))]
-            for input_ in self._ranks.mine(early):
+            # Scales first: a linear's rows are divided by the scales of what it feeds.
+            for input_ in self._ranks.mine([*statistics]):
                 self._solver.scale(input_, statistics[input_])
             self._solver.share(self._ranks)
             if streams.refits:
-                statistics.clear()
-                yield from self._refit(comparison, path)
+                yield from self._refit(comparison, streams, statistics)
             else:
-                yield from self._solve(self._inputs, statistics, block, routed)
+                yield from self._solve(self._inputs, statistics, self._block, routed)
         yield from self._ranks.merged(self._fallbacks.new(self._network.device))
         self._solver.share(self._ranks, leader_only=True)
         yield BlockResult(self._solver.plain() if self._ranks.leads else {}, self._solver.quantized, following)
@@ -117,18 +127,19 @@ class Step:
     def pass_on(self, streams: Streams | None, path: Path) -> Iterator[Event | BlockResult]:
         """For a block that is solved already: only the next streams, with the very bytes that `run` gives."""
         if streams:
-            states, _ = yield from self._calibrate(self._block, streams.original, path)
+            states, _ = yield from self._calibrate(streams.original, path, {})
             streams = replace(streams, original=states).following(path)
         yield BlockResult({}, {}, streams)
 
     def _calibrate(
-        self, block: nn.Module, states: States, path: Path
+        self, states: States, path: Path, keeps: Mapping[Path, nn.Module]
     ) -> Generator[Event, None, tuple[States, Observed]]:
         """The result also has the states less any samples that turned NaN."""
-        network, findings = self._network, self._findings
+        network, block, findings = self._network, self._block, self._findings
+        observing = partial(observe, weights=self._token_weights, cache=self._rounds_cache, keeps=keeps)
         while True:
-            attempt = partial(observe, network, self._index, block, states, path, cache=self._rounds_cache)
-            observed = yield from self._rationing.over_samples(states, attempt)
+            attempt = partial(observing, network, self._index, block, states, path)
+            observed = yield from self._rationing.over_samples(states.longest, attempt)
             layer = observed.broken and first_broken_layer(network, self._index, block, states, observed.broken[0])
             # By tokens, or one-token samples would outvote the real ones.
             margin = sum(states.kept_lengths) - 2 * sum(states.lengths[sample] for sample in observed.broken)
@@ -147,35 +158,41 @@ class Step:
                 raise RunFailed(f"{alert.module}: {alert.message} {alert.advice}")
             states = states.without(observed.broken)
 
-    def _refit(self, comparison: Comparison, path: Path) -> Iterator[Event]:
+    def _refit(self, comparison: Comparison, streams: Streams, observed: dict[Input, Statistics]) -> Iterator[Event]:
         """Solve one input after another, each on what the linears quantized before it really give."""
-        weights = dict(self._weights)
-        streams = comparison.streams
-        current = comparison.original
+        current, states, attention = self._block, streams.quantized, None
         # Routed experts last, as they make up for all the drift that is left.
         for input_ in sorted(self._inputs, key=lambda input_: input_.per_expert):
-            measured = yield from self._rationing.over_samples(
-                streams.original, partial(comparison.measure, input_, current)
-            )
+            measure = partial(comparison.measure, input_, current, states, self._token_weights)
+            measured = yield from self._rationing.over_samples(states.longest, measure)
             statistics = {}
             if measured.sums:
-                statistics[input_] = statistics_of(
-                    [measured.sums.merge(self._ranks)], comparison.writes_residual(input_)
-                )
+                found = measured.sums.merge(self._ranks).statistics(comparison.writes_residual(input_))
+                statistics[input_] = replace(found, unweighted=observed.pop(input_).plain)
+                del found
             yield from self._check(statistics, None)
-            if measured.sensitivity:
-                statistics[input_] = replace(statistics[input_], outputs=measured.sensitivity.merge(self._ranks))
-                if self._ranks.leads:
-                    self._solver.scale(input_, statistics[input_])
-            solved = set(self._solver.quantized)
             yield from self._solve([input_], statistics, current, self._routed(measured.spill))
             self._solver.share(self._ranks)
-            for name in self._solver.quantized.keys() - solved:
-                weights[f"{name}.weight"] = self._solver.effective(name).to(self._network.dtype)
-            current = self._network.build_block(self._index, weights)
-        advance = partial(advanced, self._network, self._index, current, streams.quantized)
-        written = streams.following(path).quantized.path
-        yield from self._rationing.over_samples(streams.quantized, partial(advance, written))
+            current = self._quantized_so_far()
+            if comparison.ends_attention(input_):  # which is then final, and need not run in every later pass
+                attention, halfway = input_, partial(comparison.after_attention, input_, current, states)
+                states = yield from self._rationing.over_samples(states.longest, halfway)
+            if attention:
+                comparison.silence(attention, current)
+        written = streams.following(comparison.output).quantized.path
+        advance = partial(advanced, self._network, self._index, current, states, written)
+        yield from self._rationing.over_samples(states.longest, advance)
+
+    def _quantized_so_far(self) -> nn.Module:
+        network, solver, original = self._network, self._solver, self._weights
+        solved = {f"{module}.weight": module for module in solver.quantized}
+
+        def weight(name: str) -> Tensor:
+            return solver.effective(solved[name]).to(network.dtype) if name in solved else original[name]
+
+        weights = network.on_device(self._index, LazyBlock(network.architecture, self._index, weight), self._sharers)
+        self._rationing.resident[1:] = [weights]
+        return network.build_block(self._index, weights)
 
     def _check(self, statistics: Mapping[Input, Statistics], routed: RoutedTokens | None) -> Iterator[Event]:
         for input_, each in statistics.items():
@@ -198,12 +215,19 @@ class Step:
     ) -> Iterator[Event]:
         def mine() -> Iterator[Event]:
             for input_ in self._ranks.mine([input_ for input_ in inputs if not input_.per_expert]):
-                yield from self._solver.solve(input_, statistics.pop(input_, None), held_out=self._held_out)
+                yield from self._solve_dense(input_, statistics.pop(input_, None))
+            statistics.clear()  # other workers' inputs
             if self._down and (routed_inputs := _of_experts(inputs)):
                 solve = partial(self._solve_experts, routed_inputs, block, routed)
                 yield from self._rationing.over_experts(self._my_experts(self._down, routed), self._down, solve)
 
         yield from self._ranks.merged(mine())
+
+    def _solve_dense(self, input_: Input, statistics: Statistics | None) -> Iterator[Event]:
+        rows = sum(each.rows for each in self._description.linears if each.name in input_.readers)
+        held_out = self._held_out.rows(input_) if self._held_out else None
+        solve = partial(self._solver.solve, input_, statistics, (), held_out)
+        return self._rationing.over_rows(rows, columns_of(self._description, input_), solve)
 
     def _my_experts(self, down: Linear, routed: RoutedTokens | None) -> list[int]:
         """Routers are far from even, and an expert's time goes on its tokens as much as on its solve."""
@@ -216,19 +240,20 @@ class Step:
         inward, down = _of_experts(self._description.inputs)
         outer = inner = None
         if routed and block:
-            module = reader_of(self._network, block, inward)
-            assert isinstance(module, RoutedExperts)
-            experts = cast(list[Expert], [module.experts[number] for number in numbers])
-            outer, inner = routed.statistics(numbers, experts, with_outer=inward in inputs)
+            module, device = routed_experts(self._network, self._index, block), self._network.device
+            peaks = self._solver.needs_peaks
+            outer, inner = routed.statistics(numbers, module, device, outer=inward in inputs, peaks=peaks)
             for entry in sorted({*inner.without_overflow(), *(outer.without_overflow() if outer else ())}):
                 yield self._findings.statistics_not_finite(f"{reader_name(inward)}.{numbers[entry]}")
             if inward in inputs:
                 self._solver.scale(down, inner, numbers)
         for input_ in inputs:
-            for event in self._solver.solve(input_, outer if input_ == inward else inner, numbers, self._held_out):
+            held_out = self._held_out.rows(input_, numbers) if self._held_out else None
+            for event in self._solver.solve(input_, outer if input_ == inward else inner, numbers, held_out, MAX_SIZE):
                 if routed and isinstance(event, LayerDone) and event.expert is not None:
                     event = event.model_copy(update={"tokens": routed.counts[event.expert]})  # without borrowed ones
                 yield event
+            outer = None  # the largest thing in memory
 
 
 def _of_experts(inputs: Sequence[Input]) -> list[Input]:

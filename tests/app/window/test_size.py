@@ -71,3 +71,25 @@ def test_a_size_can_be_typed(desk, page):
     assert "such as 12GB" in str(desk.session.draft.target_problem) and page.sizer.isVisible()
     desk.qtbot.keyClick(page.sizer.slider, Qt.Key.Key_Right)
     assert desk.session.draft.can_run and not field.text()
+
+
+def test_the_heat_map_and_its_cells_show_each_layers_share_of_the_kl(desk, tmp_path):
+    events = [
+        each.model_copy(update={"kl_estimate": 0.002 if each.block else 0.001}) if each.type == "layer" else each
+        for each in made_up_run(tmp_path / "out")
+    ]
+    desk.open()
+    desk.runner.keep(record := desk.runner.adopt(write_log(tmp_path / "run.jsonl", events)))
+    desk.session.show_run(record.id, "run")
+    page, heat = desk.page, desk.page.heat
+    desk.until(lambda: len(desk.runner.summary(record.id).blocks) == 3 and page.by_kl.isVisible())
+    desk.qtbot.keyClick(page.by_kl, Qt.Key.Key_Space)
+
+    def colour(block, name):
+        return heat.grab().toImage().pixel(heat.cell_rect(block, name).center().toPoint())
+
+    assert colour(1, "self_attn.o_proj") == colour(2, "self_attn.q_a_proj") != colour(0, "self_attn.o_proj")
+    desk.qtbot.mouseClick(
+        heat, Qt.MouseButton.LeftButton, pos=heat.cell_rect(1, "mlp.experts.up_proj").center().toPoint()
+    )
+    assert page.detail.kl.text() == "Its 4 experts make an estimated 8% of the KL."  # 4 x 2 of 20 x (1 + 2 + 2)

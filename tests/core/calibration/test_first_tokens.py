@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from runs import all_finite, calibrate_on, of_type, run_small
 from transformers import AutoTokenizer
 
-from bitlathe.core.calibration.first_tokens import MOST, first_token_samples
+from bitlathe.core.calibration.first_tokens import MOST, first_token_samples, first_token_weights
 
 START, VOCABULARY = 1, 512  # the tiny tokenizer's; its chat template begins with START
 
@@ -64,3 +64,8 @@ def test_mixtures_alone_are_shown_them(shared_model, tmp_path, monkeypatch, fami
     events = run_small(without_bos(shared_model(family), tmp_path / "model"), tmp_path / "out", **settings)
     assert of_type(events, "layer")[0].tokens == 160 + added
     assert all_finite(tmp_path / "out")
+
+
+def test_a_one_token_sample_counts_as_often_as_its_token_is_used_up_to_a_limit():
+    text = [*[7] * 5117, 8, 8, 8]
+    assert first_token_weights([text, [7], [8], [9]]) == [1, 11, 4, 1]

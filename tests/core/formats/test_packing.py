@@ -1,4 +1,4 @@
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 
 import foreign
 import pytest
@@ -29,7 +29,7 @@ def round_unit(scheme, weights):
     quantizer = Quantizer.of(scheme.weights, [[weight[None] for weight in weights]])
     solved = round_to_nearest(torch.cat(weights)[None], quantizer)
     ends = accumulate(map(len, weights), initial=0)
-    return [quantizer.weight(solved, 0, slice(*pair)) for pair in pairwise(ends)]
+    return [quantizer.rows(rows).stack(solved.rows(rows)).entry(0) for rows in starmap(slice, pairwise(ends))]
 
 
 def assert_as_declared(scheme, packed, rows, columns):

@@ -61,5 +61,5 @@ def test_readers_are_scaled_by_what_the_stored_norm_really_divides_by(offset, dt
     weights = {"norm.weight": (gain - offset).to(dtype), "reader.weight": torch.ones(1, 6)}
     scaled = ScaledBlock(weights, dtype)
     scaled.fold(Input(("reader",), Fold("norm", offset=offset)), torch.tensor([3.0, 1.37, 60.0, 0.11, 1 / 64, 64.0]))
-    product = (scaled.plain()["norm.weight"].float() + offset) * scaled.weight("reader")[0]
+    product = (scaled.plain()["norm.weight"].float() + offset) * scaled.column_scales("reader")
     torch.testing.assert_close(product, weights["norm.weight"].float() + offset, rtol=1e-6, atol=0)

@@ -7,15 +7,15 @@ from bitlathe.core.formats.activations import round_activations
 from bitlathe.core.formats.fp4 import NV_GROUPS
 from bitlathe.core.formats.fp8 import BY_BLOCK, BY_ROW, BY_TENSOR
 from bitlathe.core.formats.numbers import WHOLE, Numbers
-from bitlathe.core.methods.awq import RoundedInputs, search_scales
+from bitlathe.core.methods.awq import RoundedInputs, curve, search_scales
 from bitlathe.core.methods.catalog import METHODS
 from bitlathe.core.methods.correction import STRENGTH, corrections, tamed
 from bitlathe.core.methods.grids import round_to_nearest
-from bitlathe.core.methods.hessian import damped, factor
-from bitlathe.core.methods.losses import relative_errors
+from bitlathe.core.methods.hessian import damped, factor, pivots
+from bitlathe.core.methods.losses import Errors, Gauge
 from bitlathe.core.methods.quantizer import Quantizer
-from bitlathe.core.methods.solver import solve
-from bitlathe.core.methods.statistics import Accumulator, statistics_of
+from bitlathe.core.methods.solver import Solver
+from bitlathe.core.methods.statistics import Accumulator
 
 GRID = Quantizer(Numbers(4, 32, symmetric=False))
 grids = st.builds(Numbers, st.sampled_from([4, 8]), st.sampled_from([32, 64]), st.booleans())
@@ -29,10 +29,15 @@ def problem(seed=0, rows=24, columns=128, tokens=2000):
 
 
 def measured(inputs, drift=None):
-    sums = Accumulator(inputs.shape[1], torch.device("cpu"), 0 if drift is None else drift.shape[1])
+    sums = Accumulator(inputs.shape[1], torch.device("cpu"), 0 if drift is None else drift.shape[1], peaks=True)
     for rows in torch.arange(len(inputs)).split(700):
         sums.add(inputs[rows], None, None if drift is None else drift[rows])
-    return statistics_of([sums])
+    return sums.statistics()
+
+
+def solve(method, weight, hessian, quantizer, tiles=(), band=0):
+    solver = Solver(method, hessian.clone)
+    return solver.solve(weight, quantizer, tiles, band), solver.factor.extra_damping if solver.factor else [0.0]
 
 
 def output_error(weight, result, inputs):
@@ -45,13 +50,23 @@ def test_statistics_and_losses_equal_the_dense_computation():
     torch.testing.assert_close(statistics.moments[0], inputs.T @ inputs / 5000, rtol=1e-3, atol=1e-3)
     assert statistics.peaks[0].equal(inputs.abs().amax(0))
     dense = output_error(weight, rounded, inputs) / output_error(weight, 0 * weight, inputs)
-    errors = relative_errors(weight[0], rounded[0], rounded[0], statistics.moments[0])
-    assert errors.tolist() == pytest.approx([dense, dense], rel=0.02)
+    errors = Errors.of(Gauge(statistics, inputs[None]).energies(weight, rounded, rounded.clone())[0].tolist())
+    assert errors == pytest.approx([dense] * 4, rel=0.02)
+
+
+def test_stressed_rows_count_for_the_solver_and_not_for_the_reported_error():
+    _, inputs = problem(columns=300, tokens=500)
+    sums = Accumulator(300, torch.device("cpu"))
+    sums.add(inputs)
+    sums.stress(inputs[:2], torch.tensor([3.0, 0.0]))
+    statistics, weighted = sums.statistics(), torch.cat([inputs[:1] * 10**0.5, inputs[1:]])
+    torch.testing.assert_close(statistics.moments[0], weighted.T @ weighted / 500, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(statistics.plain[0], inputs.T @ inputs / 500, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_gptq_equals_the_papers_column_by_column_update(symmetric):
-    weight, inputs = problem()
+    weight, inputs = problem(columns=288)  # more than two bands
     hessian = damped(measured(inputs))
     solved, _ = solve(METHODS["gptq"], weight, hessian, Quantizer(Numbers(4, 32, symmetric)))
     rest, inverse = weight[0].double(), hessian[0].double().inverse()
@@ -68,9 +83,9 @@ def test_gptq_equals_the_papers_column_by_column_update(symmetric):
 def test_each_solver_beats_the_simpler_one():
     weight, inputs = problem(rows=128)
     hessian = damped(measured(inputs))
-    solved = [solve(METHODS[name], weight, hessian, GRID)[0].dequantize() for name in ("rtn", "awq", "gptq", "best")]
-    rtn, clipped, compensated, descended = (((each - weight) @ hessian * (each - weight)).sum() for each in solved)
-    assert clipped < 0.7 * rtn and compensated < 0.7 * clipped and descended < compensated
+    solved = [solve(METHODS[name], weight, hessian, GRID)[0].dequantize() for name in ("rtn", "awq", "gptq")]
+    rtn, clipped, compensated = (((each - weight) @ hessian * (each - weight)).sum() for each in solved)
+    assert clipped < 0.7 * rtn and compensated < 0.7 * clipped
 
 
 def test_a_batch_is_solved_as_its_entries_are_alone():
@@ -90,7 +105,7 @@ def test_any_solution_is_storable_and_keeps_dead_groups_zero(grid, method, token
     inputs[:, 1] = inputs[:, 0]
     solved, extra = solve(METHODS[method], weight, damped(measured(inputs)), Quantizer(grid))
     assert extra == [0.0]
-    stored = Quantizer(grid).weight(solved, 0, slice(None))
+    stored = Quantizer(grid).stack(solved).entry(0)
     assert max(stored.codes.max(), stored.zeros.max()) <= 2**grid.bits - 1
     assert stored.dequantize().equal(solved.dequantize()[0])
     assert solved.scales.equal(solved.scales.half().float()) and solved.scales.equal(solved.scales.bfloat16().float())
@@ -100,6 +115,7 @@ def test_any_solution_is_storable_and_keeps_dead_groups_zero(grid, method, token
 
 def test_a_matrix_that_will_not_factor_gets_more_damping_and_then_no_coupling():
     matrices = torch.tensor([[[1.0, c], [c, 1.0]] for c in (0.5, 1.05, 1.5, 5.0)])
+    assert pivots(matrices.clone()).tolist() == [[1, pytest.approx(0.75)], [1, 1], [1, 1], [1, 1]]
     factored = factor(matrices)
     assert factored.extra_damping == [0.0, 0.1, 1.0, None]
     assert factored.coupling[:, 1, 0].tolist() == pytest.approx([0.5, 1.05 / 1.1, 0.75, 0.0])
@@ -107,14 +123,14 @@ def test_a_matrix_that_will_not_factor_gets_more_damping_and_then_no_coupling():
 
 def test_scales_lower_the_real_output_error_and_respect_ties():
     weight, inputs = problem(rows=128)
-    ties = torch.arange(128) % 64
+    ties = [*range(64)] * 2
     search = search_scales(weight, inputs.square().mean(0)[None], GRID.numbers, ties)
     scaled = round_to_nearest(weight * search.scales, GRID).dequantize() / search.scales
     assert output_error(weight, scaled, inputs) < 0.8 * output_error(
         weight, round_to_nearest(weight, GRID).dequantize(), inputs
     )
     assert search.scales[0, :64].equal(search.scales[0, 64:])
-    assert search.curves[0][0] == (0.0, 1.0)
+    assert curve(search.losses[0].tolist())[0] == (0.0, 1.0)
 
 
 def test_a_drift_is_corrected_where_the_input_explains_it_and_not_where_it_is_noise():
@@ -147,11 +163,11 @@ def test_on_every_grid_the_solvers_beat_rounding_and_store_what_they_found(numbe
     weight, inputs = problem(rows=160, columns=192)
     hessian, quantizer = damped(measured(inputs)), Quantizer.of(numbers, [[weight]])
     tiles = [torch.eye(160) + 0.3]
-    solved = [solve(METHODS[name], weight, hessian, quantizer)[0] for name in ("rtn", "awq", "gptq", "best")]
-    rtn, clipped, compensated, descended = (output_error(weight, each.dequantize(), inputs) for each in solved)
-    assert clipped <= rtn and compensated < 0.6 * rtn and descended < 1.02 * compensated
+    solved = [solve(METHODS[name], weight, hessian, quantizer)[0] for name in ("rtn", "awq", "gptq")]
+    rtn, clipped, compensated = (output_error(weight, each.dequantize(), inputs) for each in solved)
+    assert clipped <= rtn and compensated < 0.6 * rtn
     for each in (*solved, solve(METHODS["best"], weight, hessian, quantizer, tiles)[0]):
-        assert quantizer.weight(each, 0, slice(None)).dequantize().equal(each.dequantize()[0])
+        assert quantizer.stack(each).entry(0).dequantize().equal(each.dequantize()[0])
 
 
 @pytest.mark.parametrize("numbers", [NV_GROUPS, Numbers(8, WHOLE)], ids=str)
@@ -163,6 +179,15 @@ def test_scales_that_know_of_rounded_inputs_lower_the_real_output_error(numbers)
         rounded = round_to_nearest(weight * scales, Quantizer.of(numbers, [[weight * scales]])).dequantize()[0]
         return (round_activations(inputs / scales, numbers) @ rounded.T - inputs @ weight[0].T).square().sum()
 
-    aware = search_scales(weight, energy, numbers, None, RoundedInputs(numbers, energy)).scales
+    aware = search_scales(weight, energy, numbers, (), RoundedInputs(numbers, energy)).scales
     assert error(aware) < 0.8 * error(torch.ones(128))
     assert error(aware) <= 1.02 * error(search_scales(weight, energy, numbers).scales)
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq"])
+@pytest.mark.parametrize("numbers", [GRID.numbers, *FLOAT_AND_ROW_GRIDS], ids=str)
+def test_bands_of_rows_are_solved_as_the_whole_is(method, numbers):
+    weight, inputs = problem(rows=300)
+    hessian, quantizer = damped(measured(inputs)), Quantizer.of(numbers, [[weight]])
+    whole, banded = (solve(METHODS[method], weight, hessian, quantizer, band=band)[0] for band in (0, 128))
+    assert (whole.dequantize() == banded.dequantize()).float().mean() > 0.99

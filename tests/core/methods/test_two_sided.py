@@ -8,7 +8,7 @@ from bitlathe.core.methods.catalog import METHODS
 from bitlathe.core.methods.grids import round_to_nearest
 from bitlathe.core.methods.quantizer import Quantizer
 from bitlathe.core.methods.scaled import ScaledBlock
-from bitlathe.core.methods.solver import solve
+from bitlathe.core.methods.solver import Solver
 from bitlathe.core.models.description import Fold, Input, Rows
 
 GRID = Quantizer(Numbers(4, 32, symmetric=False))
@@ -27,7 +27,7 @@ def loss(weight, solved, tiles, hessian):
 def test_rows_make_up_for_one_another():
     torch.manual_seed(0)
     weight, hessian, tiles = torch.randn(1, 96, 64), correlated(64)[None], [correlated(64), correlated(32)]
-    alone, together = (solve(METHODS["best"], weight, hessian, GRID, outputs)[0] for outputs in ((), tiles))
+    alone, together = (Solver(METHODS["best"], hessian.clone).solve(weight, GRID, outputs) for outputs in ((), tiles))
     assert loss(weight, together, tiles, hessian) < 0.6 * loss(weight, alone, tiles, hessian)
 
 
@@ -62,8 +62,17 @@ def test_an_error_in_scaled_rows_costs_what_it_does_in_the_original_block():
     block = ScaledBlock({"v.weight": torch.randn(12, 8), "o.weight": torch.randn(8, 12)}, torch.float32)
     block.fold(Input(("o",), Fold("v", Rows(12))), torch.randn(12).exp())
     tiles, error = [correlated(8), correlated(4)], torch.randn(12, 8)
-    unscaled = block.unscaled("v", error.clone())
+    unscaled = block.factors(["v"]).unscaled(error[None].clone())[0]
     expected = (unscaled.T @ torch.block_diag(*tiles) @ unscaled).trace()
     torch.testing.assert_close(
         (error.T @ torch.block_diag(*block.output_hessian("v", tiles)) @ error).trace(), expected
     )
+
+
+def test_experts_that_share_a_g_are_solved_as_they_are_alone():
+    torch.manual_seed(0)
+    weights, hessians, tiles = torch.randn(3, 48, 64), torch.stack([correlated(64) for _ in range(3)]), [correlated(48)]
+    together = Solver(METHODS["best"], hessians.clone).solve(weights, GRID, tiles).levels
+    for weight, hessian, levels in zip(weights, hessians, together, strict=True):
+        alone = Solver(METHODS["best"], hessian[None].clone).solve(weight[None], GRID, tiles).levels[0]
+        assert (alone == levels).float().mean() > 0.98

@@ -12,7 +12,7 @@ from bitlathe.core.models.architecture import describe
 from bitlathe.core.models.direct_network import DirectNetwork
 from bitlathe.core.models.networks import network_for
 from bitlathe.core.sources.checkpoint import Checkpoint
-from bitlathe.core.transforms.padding import pad_block
+from bitlathe.core.transforms.padding import Padded
 
 CPU = torch.device("cpu")
 LONG_ROPE = {"type": "longrope", "short_factor": [1.5] * 32, "long_factor": [4.0] * 32}
@@ -47,7 +47,7 @@ def test_padding_leaves_logits_unchanged(tmp_path, family):
     keys = {linear.width_key for block in source.blocks for linear in block.linears} - {None}
     wider = source.changed({key: source.config[key] + 24 for key in keys})
     assert wider.parameters > source.parameters
-    padded = pad_block(checkpoint.block(1), wider, 1)
+    padded = Padded(checkpoint, wider).block(1)
     assert {name: tuple(tensor.shape) for name, tensor in padded.items()} == wider.block_shapes(1)
     assert_same(streamed_logits(checkpoint, architecture=wider), streamed_logits(checkpoint))
 
@@ -64,7 +64,7 @@ def test_the_export_names_and_padded_config_load_in_transformers(tmp_path, famil
     wider = checkpoint.architecture.changed({"intermediate_size": 576})
     tensors = dict(checkpoint.outside())
     for index in range(2):
-        block = pad_block(checkpoint.block(index), wider, index)
+        block = Padded(checkpoint, wider).block(index)
         tensors |= {f"{wider.block_path(index)}.{name}": tensor for name, tensor in block.items()}
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     (tmp_path / "config.json").write_text(json.dumps(wider.document))

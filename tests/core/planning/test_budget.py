@@ -11,7 +11,7 @@ from tiny import tiny_model
 from bitlathe.core.models.architecture import describe
 from bitlathe.core.models.headers import read_headers
 from bitlathe.core.models.source import read_config
-from bitlathe.core.planning.estimate import RunEstimate, estimate_run
+from bitlathe.core.planning.estimate import Machine, RunEstimate, estimate_run
 from bitlathe.core.planning.planner import make_plan
 from bitlathe.core.settings import Job, Target
 
@@ -62,13 +62,25 @@ def test_memory_follows_the_block_and_disk_the_samples():
     assert scratch == 2 * (128 * 512 * 4096 * 2)
     assert estimated(method="rtn")[1] == 0
     best_memory, best_scratch = estimated(samples=128, seq_len=512, method="best")
-    assert best_scratch == 4 * (128 * 512 * 4096 * 2)
+    assert best_scratch + 6e9 > 32 * (128 * 512 * 4096 * 2) > best_scratch  # each block's input, less the export
     assert best_memory > memory
 
 
 def test_the_memory_of_best_grows_with_the_square_of_the_sample_length():
     short, long, longer = (estimated(seq_len=length, method="best")[0] for length in (2048, 4096, 8192))
     assert longer - long == 4 * (long - short) > 0
+
+
+def test_the_experts_of_a_large_mixture_are_planned_to_fit_the_card_and_the_host():
+    def planned(machine, **settings):
+        return estimate_run(make_plan(real_model("DeepSeek-V3"), Job(model="m", output="o", **settings)), machine)
+
+    small, large = planned(Machine(64 << 30, 24 << 30)), planned(Machine(1 << 40, 80 << 30))
+    assert small.memory_bytes < 22 << 30 < large.memory_bytes and small.host_memory_bytes < 64 << 30
+    assert small.host_memory_bytes < large.host_memory_bytes < 100 << 30
+    assert planned(Machine(256 << 30, 80 << 30), workers=8).host_memory_bytes < 256 << 30
+    (short,) = small.shortages(24 << 30, 1 << 50, 16 << 30)
+    assert short.code == "low-memory" and "the host's memory" in short.message
 
 
 def test_only_what_is_short_is_warned_of():

@@ -37,7 +37,8 @@ def test_no_tensor_is_made_on_the_default_device(shared_model, tmp_path, monkeyp
     files, answer = attempt("usual")
     # Each thread has its own default.
     threads = partial(ThreadPoolExecutor, initializer=torch.set_default_device, initargs=["meta"])
-    monkeypatch.setattr("bitlathe.core.run.streaming.ThreadPoolExecutor", threads)
+    for module in ("streaming", "reading"):
+        monkeypatch.setattr(f"bitlathe.core.run.{module}.ThreadPoolExecutor", threads)
     with torch.device("meta"):
         assert files and attempt("meta") == (files, answer)
 
@@ -48,4 +49,4 @@ def test_the_loops_over_groups_and_columns_read_no_value_back():
     weight, metric = empty(2, 8, 32), empty(2, 32, 32)
     factor = Factor(empty(2, 32, dtype=torch.int64), metric, empty(2, 32), [0.0, 0.0])
     assert clipped_jointly(weight, metric, grid)[0].shape == (2, 8, 2)
-    assert gptq(weight, metric, factor, grid, descents=1).levels.shape == weight.shape
+    assert gptq(weight, factor, grid).levels.shape == weight.shape

@@ -8,9 +8,9 @@ from runs import all_finite, calibrate_on, edit_weights, findings, of_type, run_
 from tiny import tiny_model
 
 from bitlathe.core.errors import RunFailed
-from bitlathe.core.methods.solver import solve
+from bitlathe.core.methods import solver
+from bitlathe.core.methods.gptq import gptq
 from bitlathe.core.models.direct_network import DirectNetwork
-from bitlathe.core.run.block import solving
 from bitlathe.core.run.block.routing import RoutedTokens
 from bitlathe.core.run.pipeline import run
 
@@ -95,10 +95,10 @@ def test_statistics_that_overflow_give_way_to_the_weights_alone(tmp_path, method
 
 def test_a_solve_that_turns_nan_gives_way_to_rounding(shared_model, tmp_path, monkeypatch):
     def broken(*problem):
-        solved, extras = solve(*problem)
-        return replace(solved, scales=solved.scales * torch.nan), extras
+        solved = gptq(*problem)
+        return replace(solved, scales=solved.scales * torch.nan)
 
-    monkeypatch.setattr(solving, "solve", broken)
+    monkeypatch.setattr(solver, "gptq", broken)
     events = run_small(shared_model("llama"), tmp_path / "out", method="gptq")
     run_small(shared_model("llama"), tmp_path / "rounded", method="rtn")
     assert len(findings(events, "nan-solve")) == 14
@@ -136,3 +136,25 @@ def test_a_device_too_small_for_one_sample_fails_in_words(shared_model, tmp_path
     limit_device(monkeypatch, tokens=10, experts=1)
     events = events_until_failure(small_job(shared_model("llama"), tmp_path / "out"), "out of memory")
     assert "64 tokens" in findings(events, "out-of-memory")[-1].message
+
+
+def test_a_dense_solve_that_does_not_fit_goes_a_band_of_rows_at_a_time(shared_model, tmp_path, monkeypatch):
+    def limited(weight, *rest):
+        if weight.shape[1] > 128:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return gptq(weight, *rest)
+
+    roomy = of_type(run_small(shared_model("llama"), tmp_path / "roomy"), "layer")
+    monkeypatch.setattr(solver, "gptq", limited)
+    events = run_small(shared_model("llama"), tmp_path / "tight")
+    assert "128 rows" in findings(events, "out-of-memory")[-1].message
+    assert [each.error for each in of_type(events, "layer")] == pytest.approx([each.error for each in roomy], rel=0.02)
+
+
+@pytest.mark.parametrize("method", ["awq+gptq", "best"])
+def test_experts_that_are_fetched_for_each_use_give_the_same_bytes(shared_model, tmp_path, monkeypatch, method):
+    run_small(shared_model("granitemoe"), tmp_path / "resident", method=method)
+    monkeypatch.setattr("bitlathe.core.models.network.RESIDENT_EXPERTS", 0)
+    monkeypatch.setattr("bitlathe.core.run.reading.READ_AHEAD", 0)
+    run_small(shared_model("granitemoe"), tmp_path / "fetched", method=method)
+    assert weight_files(tmp_path / "fetched") == weight_files(tmp_path / "resident")

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from itertools import islice
 
 import pytest
 from runs import of_type, run_small, run_until_block, small_job, start_quantize, weight_files
@@ -10,6 +11,7 @@ from stand_in_hub import MODEL, stand_in_hub
 
 import bitlathe
 from bitlathe.core.errors import Refused
+from bitlathe.core.run.pipeline import run
 
 
 @pytest.fixture
@@ -23,6 +25,15 @@ def test_bad_calibration_data_is_refused_before_the_weights_are_fetched(hub, tmp
     with pytest.raises(Refused, match=r"torn\.jsonl"):
         run_small(MODEL, tmp_path / "out", calibration=(str(tmp_path / "torn.jsonl"),))
     assert "tokenizer.json" in hub.sent and "model.safetensors" not in hub.sent
+
+
+def test_the_estimate_and_any_shortage_come_before_the_weights_are_fetched(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("bitlathe.core.run.preparation.free_disk", lambda _: 1000)
+    events = run(small_job(MODEL, tmp_path / "out"))
+    estimate, shortage = islice((event for event in events if event.type == "finding"), 2)
+    assert (estimate.code, shortage.code) == ("run-estimate", "low-disk") and "of memory" in estimate.message
+    assert "model.safetensors" not in hub.sent
+    events.close()
 
 
 def test_a_run_resumes_on_the_commit_that_it_began_with(hub, shared_model, tmp_path):

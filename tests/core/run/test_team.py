@@ -95,14 +95,23 @@ def test_two_torchrun_nodes_survive_a_killed_rank_and_end_as_good_as_one(case, t
 
 @pytest.mark.slow
 def test_best_is_as_good_by_two_workers_and_when_handed_over(tmp_path):
-    """Each worker has its own random probes, so this compares means over several draws, in the machine's dtype."""
+    """Sums in another order redraw the rounding, so this compares means over several draws, in the machine's dtype."""
     model, alone, shared = model_of(tmp_path, "deepseek_v2", blocks=3), [], []
-    for seed, (first, then) in enumerate([(2, 2), (2, 2), (2, 2), (1, 2), (2, 1)]):
+    handovers = [(2, 2, ""), (2, 1, "back through block 2"), (1, 2, "forward through block 3"), (1, 2, ""), (2, 1, "")]
+    for seed, (first, then, stop) in enumerate(handovers):
         settings, output = {"method": "best", "samples": 48, "seed": seed, "eval": True}, tmp_path / f"shared-{seed}"
         alone.append(run_small(model, tmp_path / f"alone-{seed}", **settings)[-1].scores.kl)
-        if first != then:
-            run_until_block(small_job(model, output, workers=first, **settings), 0)
-        shared.append(run_small(model, output, workers=then, **settings)[-1].scores.kl)
+        job = small_job(model, output, workers=first, **settings)
+        if stop:
+            events = run(job)
+            next(each for each in events if getattr(each, "detail", "") == stop)
+            events.close()
+        elif first != then:
+            run_until_block(job, 0)
+        events = run_small(model, output, workers=then, **settings)
+        assert all(each.kl_estimate for each in of_type(events, "layer"))
+        assert not stop or next(each.detail for each in of_type(events, "phase") if each.name == "measure") == stop
+        shared.append(events[-1].scores.kl)
     print([f"{two / one - 1:+.1%}" for one, two in zip(alone, shared, strict=True)])
     assert sum(shared) == pytest.approx(sum(alone), rel=0.05)
 

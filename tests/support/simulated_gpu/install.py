@@ -10,10 +10,11 @@ import torch
 from interpreter import interpret_triton
 from torch.utils._python_dispatch import _disable_current_modes
 
-from bitlathe.core.methods import grids
+from bitlathe.core.methods import awq, grids
+from bitlathe.core.system import transfers
 from bitlathe.core.system.kernel_checks import QUANTIZING, SERVING
 from bitlathe.kernels.twins import SelfCheck, Twin
-from simulated_gpu.card import Card, GpuMistake
+from simulated_gpu.card import Card, GpuMistake, Stream
 from simulated_gpu.tensors import Functions, GpuTensor, Operations, tensors_in, unwrapped
 
 
@@ -25,7 +26,8 @@ def simulated_gpu(*, triton=False, sm=(9, 0), total_bytes=80 << 30, invent=None)
     """
     card = Card(torch.device("cuda", 1), sm, total_bytes, invent)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grids, "_shares", cache(grids._shares.__wrapped__))  # which would hold an earlier card's tensors
+        for module, name in ((grids, "_shares"), (awq, "_noise"), (transfers, "_stream")):  # or an earlier card's stay
+            patch.setattr(module, name, cache(getattr(module, name).__wrapped__))
         _replace_cuda(patch, card)
         _follow_into_threads(patch, card)
         (_interpret_kernels if triton else _stand_in_for_kernels)(patch, card)
@@ -64,7 +66,15 @@ def _replace_cuda(patch, card):
         made = host_generator()
         return card.generators.setdefault(made._cdata, made)
 
-    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=card.record_event()))
+    @contextmanager
+    def on_stream(stream):
+        before, card.stream = card.stream, stream
+        try:
+            with switched(card.device):
+                yield
+        finally:
+            card.stream = before
+
     functions = {
         "init": lambda: None,
         "is_available": lambda: True,
@@ -83,7 +93,9 @@ def _replace_cuda(patch, card):
         "max_memory_allocated": on_the_card("memory is measured", lambda: card.peak_bytes),
         "reset_peak_memory_stats": on_the_card("memory is measured", card.reset_counts),
         "synchronize": on_the_card("the host waits", card.wait),
-        "current_stream": on_the_card("a stream is used", lambda: stream),
+        "current_stream": on_the_card("a stream is used", lambda: card.stream),
+        "Stream": on_the_card("a stream is made", lambda: Stream(card)),
+        "stream": on_stream,
         "set_sync_debug_mode": lambda mode: patch.setattr(card, "wait", _forbidden if mode == "error" else may_wait),
     }
     may_wait, host_generator = card.wait, torch.Generator
@@ -104,7 +116,7 @@ class _Called(type):
         return isinstance(instance, cls.real)
 
 
-def _forbidden(until=None):
+def _forbidden(*_):
     raise GpuMistake("the host waits for the GPU")
 
 
@@ -124,6 +136,7 @@ def _launch(card, kernel, args, kwargs):
     card.require(card.current, "a Triton kernel is launched")
     if not all(isinstance(each, GpuTensor) for each in tensors_in((*args, *kwargs.values()))):
         raise GpuMistake("a Triton kernel is given a tensor of the host")
+    card.queue(each.inner for each in tensors_in((*args, *kwargs.values())))
     card.launches += 1
     card.triton_launches += 1
     with _disable_current_modes(), torch._C.DisableTorchFunction():

@@ -40,6 +40,9 @@ class GpuTensor(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def record_stream(self, stream):
+        self.card.record_stream(self.inner, stream)
+
     def numpy(self):
         raise GpuMistake("a GPU tensor is given to NumPy")
 
@@ -114,9 +117,12 @@ def dispatch(card, operation, args, kwargs):
     uploads = kind in (COPIES | INDEXING) and any(each.dim() for each in on_host) and not downloads
     asynchronous = kind in COPIES and (kwargs.get("non_blocking") or args[2:] == (True,))
     waits = kind in WAITING or (kind in INDEXING and _is_masked(args[1]))
+    launches = not (operation.is_view or kind in NO_LAUNCH)
+    if launches:
+        card.queue(each.inner for each in tensors if _is_on_card(each))
     if waits or (kind in COPIES | INDEXING and (downloads or uploads) and not asynchronous):
         card.wait()
-    card.launches += not (operation.is_view or kind in NO_LAUNCH)
+    card.launches += launches
 
     result = _compute(card, operation, *unwrapped((args, kwargs)), read_by_host=waits or downloads)
     if downloads:
@@ -124,6 +130,8 @@ def dispatch(card, operation, args, kwargs):
             card.start_download(result)
         return result
     same = {id(each.inner): each for each in tensors if _is_on_card(each)} if operation._schema.is_mutable else {}
+    if launches:
+        mapped(card.wrote, result)
     return mapped(lambda each: same[id(each)] if id(each) in same else GpuTensor(each, card), result)
 
 

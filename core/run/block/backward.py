@@ -1,0 +1,206 @@
+"""One block's part of the backward pass: what each of its tokens and outputs costs in the whole model's KL."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor, nn
+
+from bitlathe.core.methods.sensitivity import Fisher, FisherSums, squared_norms
+from bitlathe.core.models.attention import repeatable_backward
+from bitlathe.core.models.description import EXPERT, Block, Input
+from bitlathe.core.models.network import Network
+from bitlathe.core.models.readout import Readout
+from bitlathe.core.models.states import Batch, States
+from bitlathe.core.models.weights import Weights
+from bitlathe.core.run.block.observe import routed_experts
+from bitlathe.core.system.disk import write_atomically
+from bitlathe.core.system.ranks import Ranks
+from bitlathe.core.system.transfers import upload
+
+LOGITS_AT_ONCE = 1 << 23
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """What the pass found for one block, on the host. Both are empty where it found nothing."""
+
+    costs: Mapping[Input, Tensor]  # of an error on each token, in the order of the samples
+    fishers: Mapping[str, Fisher]  # by linear
+
+    def write(self, block: Block, path: Path) -> Path:
+        tensors = {f"costs {block.inputs.index(input_)}": each for input_, each in self.costs.items()}
+        for name, fisher in self.fishers.items():
+            tensors[f"sizes {name}"] = fisher.sizes
+            tensors |= {f"tile {number} {name}": tile for number, tile in enumerate(fisher.tiles)}
+        return write_atomically(path, lambda partial: partial.write_bytes(save(tensors)))
+
+    @staticmethod
+    def read(block: Block, path: Path) -> "Sensitivity":
+        tensors = load(path.read_bytes()) if path.exists() else {}
+        costs = {each: tensors[key] for place, each in enumerate(block.inputs) if (key := f"costs {place}") in tensors}
+        fishers = {}
+        for linear in (each for each in block.linears if f"sizes {each.name}" in tensors):
+            count = sum(key.startswith("tile ") and key.endswith(f" {linear.name}") for key in tensors)
+            tiles = [tensors[f"tile {number} {linear.name}"] for number in range(count)]
+            fishers[linear.name] = Fisher(tensors[f"sizes {linear.name}"], tiles)
+        return Sensitivity(costs, fishers)
+
+
+UNKNOWN = Sensitivity({}, {})
+
+
+def gradients_at_head(weights: Weights, network: Network, states: States) -> Iterator[Tensor]:
+    """For `states` that have left the last block, the gradients [tokens, width].
+
+    Each sample has a seed of its own, so that the draws do not depend on the number of workers.
+    """
+    generates = weights.architecture.task == "generate"
+    head = network.head(weights) if generates else Readout(weights, network)
+    at_once = max(64, LOGITS_AT_ONCE // weights.architecture.config.size("vocab_size"))
+    for batch in states.batches(1, network.device):
+        chance = torch.Generator("cpu").manual_seed(states.numbers[batch.samples[0]])
+        for hidden in batch.hidden.split(at_once, 1):
+            outputs = head(leaf := hidden.detach().requires_grad_())[0]
+            gradient = (_of_drawn_tokens if generates else _of_drawn_outputs)(outputs.detach(), chance)
+            yield torch.autograd.grad(outputs, leaf, gradient.to(outputs.dtype))[0][0]
+
+
+def _of_drawn_tokens(logits: Tensor, chance: torch.Generator) -> Tensor:
+    chances = logits.softmax(-1, dtype=torch.float32)
+    draws = upload(torch.rand(len(chances), 1, generator=chance, device="cpu"), logits.device)
+    # A GPU adds a lone row in no fixed order, and a CPU adds in float64 anyway.
+    running = chances.cumsum(-1, dtype=torch.float64 if logits.is_cuda else None).float()
+    drawn = torch.searchsorted(running, draws).clamp_(max=logits.shape[1] - 1)
+    return chances.scatter_add_(1, drawn, -torch.ones_like(draws))
+
+
+def _of_drawn_outputs(outputs: Tensor, chance: torch.Generator) -> Tensor:
+    """Half the squared error of the outputs stands for the KL: it is the KL between unit Gaussians around them."""
+    return upload(torch.randn(outputs.shape, generator=chance, device="cpu"), outputs.device)
+
+
+class Backward:
+    """Sums over one worker's samples. A sample that turns NaN anywhere in the model counts for nothing."""
+
+    def __init__(self, network: Network, index: int, block: nn.Module) -> None:
+        self._network, self._index, self._block = network, index, block
+        self._description = description = network.architecture.blocks[index]
+        # An expert's gate and up have too few tokens for a G of their own. Down's is that of the experts' sum.
+        self._sums = {
+            each.name: FisherSums(
+                0 if each.routed and each.split != "columns" else each.rows, each.count, network.device
+            )
+            for each in description.linears
+        }
+        self._costs: dict[int, Tensor] = {}  # [tokens, inputs] by the sample's number
+        self._sound = torch.zeros((), dtype=torch.int64, device=network.device)  # tokens whose gradients are finite
+
+    def run(self, states: States, gradients: States, tokens: int) -> Iterator[Tensor]:
+        """The gradients at the block's input, from those at its output, in micro-batches of `tokens`."""
+        network = self._network
+        for batch, given in zip(*(each.batches(tokens, network.device) for each in (states, gradients)), strict=True):
+            hidden, costs = batch.hidden.requires_grad_(), dict[str, Tensor]()
+            with ExitStack() as hooks, torch.enable_grad(), repeatable_backward():
+                finish = self._listen(hooks, batch, costs)
+                output = network.run_block(self._index, self._block, hidden)
+            output.backward(given.hidden)
+            finish()
+            nothing = torch.zeros(sum(batch.lengths), device=network.device)
+            by_input = [
+                sum((costs[name] for name in input_.readers or input_.expert_readers if name in costs), nothing)
+                for input_ in self._description.inputs
+            ]
+            numbers = (states.numbers[sample] for sample in batch.samples)
+            self._costs.update(zip(numbers, torch.stack(by_input, 1).split(batch.lengths), strict=True))
+            gradient = batch.real(torch.zeros_like(hidden) if hidden.grad is None else hidden.grad)
+            self._sound += gradient.sum(1).isfinite().sum()
+            yield gradient
+
+    def merge(self, ranks: Ranks) -> Sensitivity | None:
+        """What all the workers found, or None if most gradients are not finite."""
+        mine = {number: each.cpu().clone() for number, each in self._costs.items()}
+        by_number = {number: each for theirs in ranks.collect(mine) for number, each in theirs.items()}
+        costs = torch.cat([by_number[number] for number in sorted(by_number)]).nan_to_num_(0, 0, 0)
+        if 2 * (tokens := sum(ranks.collect(int(self._sound)))) < len(costs):
+            return None
+        by_input = {input_: costs[:, place].clone() for place, input_ in enumerate(self._description.inputs)}
+        return Sensitivity(by_input, {name: sums.merge(ranks, tokens) for name, sums in self._sums.items()})
+
+    def _listen(self, hooks: ExitStack, batch: Batch, costs: dict[str, Tensor]) -> Callable[[], None]:
+        """Hook every linear, so that the way back fills in its tokens' `costs`. What is returned completes them."""
+        for linear in (each for each in self._description.linears if not each.routed):
+            path = self._network.module_path(f"{linear.name}.weight").removesuffix(".weight")
+            hook = partial(self._on_linear, linear.name, batch, costs)
+            hooks.enter_context(self._block.get_submodule(path).register_forward_hook(hook))
+        if not self._description.experts:
+            return lambda: None
+        module, taps = routed_experts(self._network, self._index, self._block), _ExpertTaps()
+        hooks.enter_context(module.gating.register_forward_hook(taps.on_gating))
+        hooks.enter_context(module.register_forward_hook(taps.on_experts))
+        return partial(self._add_experts, taps, batch, costs)
+
+    def _on_linear(
+        self, name: str, batch: Batch, costs: dict[str, Tensor], module: nn.Module, given: Sequence[Tensor], out: Tensor
+    ) -> None:
+        inputs = squared_norms(batch.real(given[0].detach()))
+        # A row's rounding error goes with the size of its weights.
+        steps = squared_norms(module.get_parameter("weight")).to(out.dtype)
+
+        def on_gradient(gradient: Tensor) -> None:
+            gradient = batch.real(gradient).nan_to_num(0, 0, 0)
+            squares, sums = squared_norms(gradient), self._sums[name]
+            sums.add(gradient, squares)
+            sums.sizes += (squares * inputs).sum()
+            costs[name] = (gradient.square() @ steps).float()
+
+        out.requires_grad_().register_hook(on_gradient)
+
+    def _add_experts(self, taps: "_ExpertTaps", batch: Batch, costs: dict[str, Tensor]) -> None:
+        experts = self._description.experts
+        assert experts
+        if taps.gradient is None:
+            return
+        tokens, chosen, weights = (batch.real(each.detach()) for each in taps.given)
+        inner, *inward = (batch.real(each.view(-1, experts.per_token)) for each in taps.by_slot())
+        gradient = batch.real(taps.gradient).nan_to_num(0, 0, 0)
+        squares, shares = squared_norms(gradient), weights.float().square().nan_to_num(0, 0, 0)
+        *firsts, down = experts.names(EXPERT)
+        sizes = {name: each * squared_norms(tokens)[:, None] for name, each in zip(firsts, inward, strict=True)}
+        sizes[down] = squares[:, None] * shares * inner
+        for name, each in sizes.items():
+            self._sums[name].sizes += each.new_zeros(len(each), experts.count).scatter_(1, chosen.long(), each).sum(0)
+        self._sums[down].add(gradient, squares)
+        # Without the router's weights, which H has already.
+        costs |= {name: each.sum(1) / shares.sum(1).clamp(min=1e-12) for name, each in zip(firsts, inward, strict=True)}
+        costs[down] = squares
+
+
+class _ExpertTaps:
+    """What one call of the routed experts saw, on the way there and back."""
+
+    def __init__(self) -> None:
+        self.given: Sequence[Tensor] = ()
+        self.gradient: Tensor | None = None
+        self._groups: list[list[Tensor]] = []  # slots; squared norms of the inner, and of gate's and up's gradients
+
+    def on_gating(self, _module: nn.Module, given: Sequence[Tensor], inner: Tensor) -> None:
+        slots, *outputs = given
+        group = [slots, *[squared_norms(inner)] * (1 + len(outputs))]
+        self._groups.append(group)
+        for place, output in enumerate(outputs, 2):
+            note = partial(group.__setitem__, place)
+            output.requires_grad_().register_hook(lambda each, note=note: note(squared_norms(each)))
+
+    def on_experts(self, _module: nn.Module, given: Sequence[Tensor], output: Tensor) -> None:
+        self.given = [each.detach() for each in given[:3]]
+        output.requires_grad_().register_hook(partial(setattr, self, "gradient"))
+
+    def by_slot(self) -> list[Tensor]:
+        slots, *values = map(torch.cat, zip(*self._groups, strict=True))
+        order = slots.argsort()
+        return [each[order] for each in values]

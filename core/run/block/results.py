@@ -1,0 +1,88 @@
+"""A solved linear's way to the host, with its errors. The host waits once for a whole batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bitlathe.core.formats.numbers import Numbers
+from bitlathe.core.formats.weights import QuantizedWeight
+from bitlathe.core.methods.grids import round_to_nearest
+from bitlathe.core.methods.losses import Errors, Gauge
+from bitlathe.core.methods.quantizer import Quantizer, Rounded
+from bitlathe.core.methods.scaled import Factors
+from bitlathe.core.methods.sensitivity import Fisher
+from bitlathe.core.system.shares import TILE
+from bitlathe.core.system.transfers import download
+
+EXPERT_ROWS = 64  # of an expert's, on which its errors are measured: all of them would cost more than its solve
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One dense linear, or one linear in several experts."""
+
+    modules: list[str]
+    target: Tensor  # the unscaled weights [batch, rows, columns] that are to be approximated
+    factors: Factors
+    numbers: Numbers
+    fisher: Fisher | None
+    routed: bool
+
+
+class Solution(NamedTuple):
+    stack: QuantizedWeight
+    decoded: Callable[[slice], Tensor]  # some rows of the scaled weights [batch, rows, columns]
+    checksum: Tensor  # [batch], finite only where all of the weight is
+
+    @staticmethod
+    def on_grid(solved: Rounded, quantizer: Quantizer) -> "Solution":
+        checksum = solved.levels.sum((1, 2)) + solved.scales.sum((1, 2))
+        return Solution(quantizer.stack(solved), lambda rows: solved.rows(rows).dequantize(), checksum)
+
+    @staticmethod
+    def of(weights: Sequence[QuantizedWeight]) -> "Solution":
+        stack = weights[0].with_tensors(map(torch.stack, zip(*(each.tensors for each in weights), strict=True)))
+        decoded = torch.stack([each.dequantize() for each in weights])
+        return Solution(stack, lambda rows: decoded[:, rows].clone(), decoded.sum((1, 2)))
+
+
+class Result(NamedTuple):
+    weight: QuantizedWeight
+    errors: Errors
+    kl: float | None
+
+
+def results_of(
+    problem: Problem, solution: Solution, gauge: Gauge, band: int, *, is_plain: bool
+) -> Callable[[], list[Result]]:
+    """Measure a solution `band` rows at a time and send it to the host. What is returned waits for it."""
+    rows, fisher = problem.target.shape[1], problem.fisher
+    bands = [slice(None, None, max(1, rows // EXPERT_ROWS))]
+    if fisher or not problem.routed:
+        step = max(1, band // 2 // TILE) * TILE  # measuring takes twice the copies that solving does
+        bands = [slice(start, start + step) for start in range(0, rows, step)]
+    plain_grid = Quantizer.of(problem.numbers, [[problem.target]])
+    energies, costs = [], []
+    for some in bands:
+        target = problem.target[:, some].float()
+        result = problem.factors.unscaled(solution.decoded(some), some)
+        plain = result if is_plain else round_to_nearest(target, plain_grid.rows(some)).dequantize()
+        energies.append(gauge.energies(target, result, plain))
+        if fisher:
+            tiles = fisher.tiles[some.start // TILE : some.stop // TILE]
+            costs.append(fisher.sizes * gauge.fisher_energy(result.sub_(target), tiles, rows) / 2)
+    figures = [torch.stack(energies).sum(0) + 0 * solution.checksum[:, None]]
+    figures += [torch.stack(costs).sum(0)] if fisher else []
+    stack = solution.stack
+    count, arrived = len(stack.tensors), download(*stack.tensors, *figures)
+    hollow = stack.with_tensors(torch.empty(0, device="cpu") for _ in range(count))  # which holds nothing on the device
+
+    def results() -> list[Result]:
+        tensors = arrived()
+        on_host, (sums, *kl) = hollow.with_tensors(tensors[:count]), (each.tolist() for each in tensors[count:])
+        return [Result(on_host.entry(e), Errors.of(each), kl[0][e] if kl else None) for e, each in enumerate(sums)]
+
+    return results
