@@ -13,9 +13,13 @@ FLOOR = 0.001  # of the mean diagonal entry, for channels that the data hardly w
 RETRIES = (0.1, 1.0)  # extra damping for a matrix that will not factor
 
 
+def chance_in(tokens: int, columns: int) -> float:
+    """Measured correlations are noise in proportion to columns / tokens."""
+    return 0.2 * columns / max(tokens, 1)
+
+
 def damping_for(tokens: int, columns: int) -> float:
-    """Measured correlations are noise in proportion to columns / tokens, and are trusted that much less."""
-    return DAMPING + 0.2 * columns / max(tokens, 1)
+    return DAMPING + chance_in(tokens, columns)
 
 
 def damped(statistics: Statistics, scales: Tensor | None = None) -> Tensor:

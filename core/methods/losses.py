@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bitlathe.core.methods.hessian import damping_for, diagonal
+from bitlathe.core.methods.hessian import chance_in, diagonal
 from bitlathe.core.methods.statistics import Statistics
 from bitlathe.core.system.devices import fast_dtype
 from bitlathe.core.system.shares import TILE
@@ -61,10 +61,10 @@ class Gauge:
         """tr(G E H Eᵀ) [batch], for a band of a linear of `rows` rows, with the tiles of G that lie on that band."""
         assert self._statistics
         moments = self._statistics.moments
-        damping = [[damping_for(tokens, error.shape[-1])] for tokens in self._statistics.tokens]
+        chance = [[chance_in(tokens, error.shape[-1])] for tokens in self._statistics.tokens]
         error = error * _trace(moments).rsqrt()[:, None, None]
         # Undamped, H would credit GPTQ with what it fitted to chance.
-        unseen = upload(torch.tensor(damping, device="cpu"), error.device) * diagonal(moments)
+        unseen = upload(torch.tensor(chance, device="cpu"), error.device) * diagonal(moments)
         output = (error * unseen[:, None]).baddbmm_(error, moments)
         if not tiles:
             return (output * error).sum((1, 2)).abs() / rows

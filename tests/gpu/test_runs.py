@@ -91,6 +91,15 @@ def test_a_resumed_run_writes_the_same_bytes(on_gpu, shared_model, tmp_path, set
     assert measured[0] == measured[1]
 
 
+def test_experts_that_come_to_the_card_for_each_use_give_the_same_bytes(on_gpu, shared_model, tmp_path, monkeypatch):
+    with on_gpu() as card:
+        settings = {"method": "best", "device": str(card.device)}
+        run_small(shared_model("mixtral"), tmp_path / "resident", **settings)
+        monkeypatch.setattr("bitlathe.core.models.network.RESIDENT_EXPERTS", 0)
+        run_small(shared_model("mixtral"), tmp_path / "fetched", **settings)
+    assert weight_files(tmp_path / "fetched") == weight_files(tmp_path / "resident")
+
+
 def test_tf32_in_the_environment_changes_nothing(on_gpu, shared_model, tmp_path, request):
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     with on_gpu() as card:

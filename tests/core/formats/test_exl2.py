@@ -91,7 +91,7 @@ def test_damaged_tensors_are_refused(foreign, tmp_path, suffix, place, value, wo
     folder = shutil.copytree(foreign[1], tmp_path / "damaged")
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors[f"{DOWN}.{suffix}"][place].fill_(value))
     with pytest.raises(Refused, match=f"{DOWN}.*{words}"):
-        Export(folder).block(0)
+        dict(Export(folder).block(0))
 
 
 def test_a_missing_tensor_fails_the_check(foreign, tmp_path):

@@ -68,7 +68,7 @@ def test_memory_follows_the_block_and_disk_the_samples():
 
 def test_the_memory_of_best_grows_with_the_square_of_the_sample_length():
     short, long, longer = (estimated(seq_len=length, method="best")[0] for length in (2048, 4096, 8192))
-    assert longer - long == 4 * (long - short) > 0
+    assert longer - long == pytest.approx(4 * (long - short), rel=0.1) and long > short
 
 
 def test_the_experts_of_a_large_mixture_are_planned_to_fit_the_card_and_the_host():

@@ -16,6 +16,7 @@ from bitlathe.core.sources.checkpoint import Checkpoint
 from bitlathe.core.system.ranks import Ranks
 
 pytestmark = pytest.mark.usefixtures("short_scoring")
+AS_SCORED = {"method": "gptq", "samples": 6, "seq_len": 512}  # what attention's errors cost depends on the length
 SAMPLES = [[*range(5, 45)], [*range(60, 200, 7)]]  # one micro-batch, with padding
 
 
@@ -88,15 +89,18 @@ def test_each_experts_size_is_that_of_autograd(shared_model, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v2"])
 def test_a_layers_estimate_is_near_the_kl_that_it_alone_adds(tmp_path, family):
+    """Not with `best`, whose later layers make up for earlier ones."""
     every_expert = (
         {"num_experts_per_tok": 4, "n_routed_experts": 4} if family == "deepseek_v2" else {}
     )  # no route flips
     source = tiny_model(tmp_path / "model", family, **every_expert)
     for half, other in (("self_attn", "mlp"), ("mlp", "self_attn")):
         skip = ("layers.0.self_attn", "layers.0.mlp", f"layers.1.{other}")
-        events = run_small(source, tmp_path / half, method="best", samples=48, format="gptq", skip=skip)
+        settings = {"format": "gptq", "skip": skip}
+        size = bitlathe.check(source, **settings)["size_bytes"] + 30_000  # the least that a size may be
+        events = run_small(source, tmp_path / half / "out", **AS_SCORED, size=f"{size / 1000}kB", **settings)
         estimate = sum(each.kl_estimate for each in of_type(events, "layer"))
-        assert 0.4 < bitlathe.evaluate(tmp_path / half, source)["kl"] / estimate < 2.5
+        assert 0.4 < bitlathe.evaluate(tmp_path / half / "out", source)["kl"] / estimate < 2.5
 
 
 @pytest.mark.parametrize("stop", ["forward through block 2", "back through block 1"])

@@ -185,7 +185,8 @@ def test_samples_that_turn_nan_are_left_out_of_the_measuring(first, tmp_path, mo
     def spoil_one_sample(network, index, block, hidden):
         output = run_block(network, index, block, hidden)
         spoilt.append(spoilt[0] if spoilt else hidden[0].detach().clone())
-        return output * torch.nan if torch.equal(hidden[0], spoilt[0]) and len(hidden) == 1 else output
+        factors = [torch.nan if torch.equal(each, spoilt[0]) else 1 for each in hidden]
+        return output * torch.tensor(factors, dtype=output.dtype)[:, None, None]
 
     spoilt = []
     monkeypatch.setattr(DirectNetwork, "run_block", spoil_one_sample)

@@ -94,7 +94,9 @@ def _replace_cuda(patch, card):
         "reset_peak_memory_stats": on_the_card("memory is measured", card.reset_counts),
         "synchronize": on_the_card("the host waits", card.wait),
         "current_stream": on_the_card("a stream is used", lambda: card.stream),
-        "Stream": on_the_card("a stream is made", lambda: Stream(card)),
+        "Stream": _Called(
+            "Stream", (), {"make": on_the_card("a stream is made", lambda: Stream(card)), "real": Stream}
+        ),
         "stream": on_stream,
         "set_sync_debug_mode": lambda mode: patch.setattr(card, "wait", _forbidden if mode == "error" else may_wait),
     }
@@ -107,7 +109,7 @@ def _replace_cuda(patch, card):
 
 
 class _Called(type):
-    """A class that is called like a function, since libraries also use torch.Generator in annotations."""
+    """A class that is called like a function, since libraries also use it in annotations."""
 
     def __call__(cls, *args, **kwargs):
         return cls.make(*args, **kwargs)
@@ -121,14 +123,19 @@ def _forbidden(*_):
 
 
 def _follow_into_threads(patch, card):
-    """torch's modes belong to a thread."""
-    run = threading.Thread.run
+    """torch's modes belong to a thread, and are left while it goes back through a graph."""
+    run, backward = threading.Thread.run, torch.autograd._engine_run_backward
 
     def simulated_run(thread):
         with Functions(card), Operations(card):
             run(thread)
 
+    def simulated_backward(*args, **kwargs):
+        with Functions(card):
+            return backward(*args, **kwargs)
+
     patch.setattr(threading.Thread, "run", simulated_run)
+    patch.setattr(torch.autograd, "_engine_run_backward", simulated_backward)
 
 
 def _launch(card, kernel, args, kwargs):
