@@ -15,9 +15,11 @@ from bitlathe.core.events import Event, Finding, Phase
 from bitlathe.core.models.states import States, advanced, embedded
 from bitlathe.core.project.output import MEASURING_NAME
 from bitlathe.core.project.workfolder import Batching, WorkFolder, sensitivity_path
-from bitlathe.core.run.block.backward import UNKNOWN, Backward, Sensitivity, gradients_at_head
+from bitlathe.core.run.block.backward import Backward
 from bitlathe.core.run.block.findings import BlockFindings
 from bitlathe.core.run.block.memory import Rationing
+from bitlathe.core.run.block.sensitivity import UNKNOWN, Sensitivity
+from bitlathe.core.run.labels import gradients_at_head
 from bitlathe.core.run.preparation import Prepared
 from bitlathe.core.run.reading import BlockReader
 from bitlathe.core.system.disk import flush_to_disk

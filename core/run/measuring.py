@@ -13,11 +13,11 @@ from bitlathe.core.planning.estimate import MEASURED_LENGTH, MEASURED_TOKENS
 from bitlathe.core.planning.measurements import MEASUREMENTS_NAME, KlEstimate, Measurements, beside, read_measurements
 from bitlathe.core.project.output import MEASURING_NAME
 from bitlathe.core.project.workfolder import Batching, WorkFolder, sensitivity_path
-from bitlathe.core.run.block.backward import Sensitivity
 from bitlathe.core.run.block.findings import BlockFindings
 from bitlathe.core.run.block.kl_estimate import Predictor
 from bitlathe.core.run.block.memory import Rationing
 from bitlathe.core.run.block.observe import observe
+from bitlathe.core.run.block.sensitivity import Sensitivity
 from bitlathe.core.run.block.token_weights import TokenWeights
 from bitlathe.core.run.gradients import BackwardPass, with_context
 from bitlathe.core.run.preparation import Prepared, digest

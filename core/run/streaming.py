@@ -12,7 +12,7 @@ from bitlathe.core.exports.writer import write_block
 from bitlathe.core.models.states import States, Streams, advanced, embedded, reshared
 from bitlathe.core.project.output import STAGED_NAME
 from bitlathe.core.project.workfolder import Batching, Progress, WorkFolder, sensitivity_path, states_path
-from bitlathe.core.run.block.backward import Sensitivity
+from bitlathe.core.run.block.sensitivity import Sensitivity
 from bitlathe.core.run.block.step import BlockResult, RunContext, Step
 from bitlathe.core.run.block.token_weights import TokenWeights
 from bitlathe.core.run.gradients import BackwardPass, with_context

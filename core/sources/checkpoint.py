@@ -36,7 +36,7 @@ class Checkpoint(Source):
         self.architecture, self.findings = self.survey.architecture, self.survey.findings
         self._pieces, self._carried = contents.pieces, contents.carried
         self._merger = Merger(self.survey.fit) if self.survey.fit else None
-        self._shared = lru_cache(maxsize=2)(self._merged)  # its pieces are read in turn: gate and up, then down
+        self._shared = lru_cache(maxsize=3)(self._merged)  # experts are read in turn, from a stack for each projection
         self._weight_files = sorted({info.file for info in self._files.headers.values()})
         self.size_bytes = sum(path.stat().st_size for path in self._weight_files)
         if head := contents.repeated_head:

@@ -11,7 +11,7 @@ from simulated_gpu.tensors import GpuTensor
 
 from bitlathe.core.methods import statistics
 from bitlathe.core.models import states
-from bitlathe.core.run.block import backward
+from bitlathe.core.run import labels
 from bitlathe.kernels import twins
 
 
@@ -38,7 +38,7 @@ def hosts_noise(logits, chance):
         (statistics.Accumulator, "__init__", on_the_host, "mixes tensors"),
         (states, "download", read_at_once, "before its copy from the GPU has ended"),
         (statistics.Accumulator, "__init__", on_the_current_card, "cuda:0, the wrong card"),
-        (backward, "_of_drawn_tokens", hosts_noise, "another device's generator"),
+        (labels, "_of_drawn_tokens", hosts_noise, "another device's generator"),
         (Stream, "wait_stream", lambda *_: None, "without waiting for the stream that wrote it"),
         (GpuTensor, "record_stream", lambda *_: None, "could be given away"),
     ],

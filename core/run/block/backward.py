@@ -1,87 +1,20 @@
 """One block's part of the backward pass: what each of its tokens and outputs costs in the whole model's KL."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
-from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from bitlathe.core.methods.sensitivity import Fisher, FisherSums, squared_norms
+from bitlathe.core.methods.sensitivity import FisherSums, squared_norms
 from bitlathe.core.models.attention import repeatable_backward
-from bitlathe.core.models.description import EXPERT, Block, Input
+from bitlathe.core.models.description import EXPERT
 from bitlathe.core.models.network import Network
-from bitlathe.core.models.readout import Readout
 from bitlathe.core.models.states import Batch, States
-from bitlathe.core.models.weights import Weights
 from bitlathe.core.run.block.observe import routed_experts
-from bitlathe.core.system.disk import write_atomically
+from bitlathe.core.run.block.sensitivity import Sensitivity
 from bitlathe.core.system.ranks import Ranks
-from bitlathe.core.system.transfers import upload
-
-LOGITS_AT_ONCE = 1 << 23
-
-
-@dataclass(frozen=True)
-class Sensitivity:
-    """What the pass found for one block, on the host. Both are empty where it found nothing."""
-
-    costs: Mapping[Input, Tensor]  # of an error on each token, in the order of the samples
-    fishers: Mapping[str, Fisher]  # by linear
-
-    def write(self, block: Block, path: Path) -> Path:
-        tensors = {f"costs {block.inputs.index(input_)}": each for input_, each in self.costs.items()}
-        for name, fisher in self.fishers.items():
-            tensors[f"sizes {name}"] = fisher.sizes
-            tensors |= {f"tile {number} {name}": tile for number, tile in enumerate(fisher.tiles)}
-        return write_atomically(path, lambda partial: partial.write_bytes(save(tensors)))
-
-    @staticmethod
-    def read(block: Block, path: Path) -> "Sensitivity":
-        tensors = load(path.read_bytes()) if path.exists() else {}
-        costs = {each: tensors[key] for place, each in enumerate(block.inputs) if (key := f"costs {place}") in tensors}
-        fishers = {}
-        for linear in (each for each in block.linears if f"sizes {each.name}" in tensors):
-            count = sum(key.startswith("tile ") and key.endswith(f" {linear.name}") for key in tensors)
-            tiles = [tensors[f"tile {number} {linear.name}"] for number in range(count)]
-            fishers[linear.name] = Fisher(tensors[f"sizes {linear.name}"], tiles)
-        return Sensitivity(costs, fishers)
-
-
-UNKNOWN = Sensitivity({}, {})
-
-
-def gradients_at_head(weights: Weights, network: Network, states: States) -> Iterator[Tensor]:
-    """For `states` that have left the last block, the gradients [tokens, width].
-
-    Each sample has a seed of its own, so that the draws do not depend on the number of workers.
-    """
-    generates = weights.architecture.task == "generate"
-    head = network.head(weights) if generates else Readout(weights, network)
-    at_once = max(64, LOGITS_AT_ONCE // weights.architecture.config.size("vocab_size"))
-    for batch in states.batches(1, network.device):
-        chance = torch.Generator("cpu").manual_seed(states.numbers[batch.samples[0]])
-        for hidden in batch.hidden.split(at_once, 1):
-            outputs = head(leaf := hidden.detach().requires_grad_())[0]
-            gradient = (_of_drawn_tokens if generates else _of_drawn_outputs)(outputs.detach(), chance)
-            yield torch.autograd.grad(outputs, leaf, gradient.to(outputs.dtype))[0][0]
-
-
-def _of_drawn_tokens(logits: Tensor, chance: torch.Generator) -> Tensor:
-    chances = logits.softmax(-1, dtype=torch.float32)
-    draws = upload(torch.rand(len(chances), 1, generator=chance, device="cpu"), logits.device)
-    # A GPU adds a lone row in no fixed order, and a CPU adds in float64 anyway.
-    running = chances.cumsum(-1, dtype=torch.float64 if logits.is_cuda else None).float()
-    drawn = torch.searchsorted(running, draws).clamp_(max=logits.shape[1] - 1)
-    return chances.scatter_add_(1, drawn, -torch.ones_like(draws))
-
-
-def _of_drawn_outputs(outputs: Tensor, chance: torch.Generator) -> Tensor:
-    """Half the squared error of the outputs stands for the KL: it is the KL between unit Gaussians around them."""
-    return upload(torch.randn(outputs.shape, generator=chance, device="cpu"), outputs.device)
 
 
 class Backward:

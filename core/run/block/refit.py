@@ -89,8 +89,9 @@ class Comparison:
 
     def ends_attention(self, input_: Input) -> bool:
         """Whether its reader is the last of attention, after which the rest of the block reads only the residual."""
-        later = self._description.inputs[self._description.inputs.index(input_) + 1 :]
-        return self._reader(input_).kind == "attention" and self.writes_residual(input_) and bool(later)
+        return (
+            self._reader(input_).kind == "attention" and self.writes_residual(input_) and bool(self._next_norm(input_))
+        )
 
     def after_attention(self, input_: Input, block: nn.Module, states: States, tokens: int) -> States:
         """The residual stream there. On it, a block with its attention silenced gives what it would on `states`."""
@@ -112,9 +113,9 @@ class Comparison:
 
     def _mark(self, input_: Input, block: nn.Module) -> nn.Module | None:
         """The module whose input is compared; None: the block's output is."""
-        return (
-            self._next_norm(input_, block) if self.writes_residual(input_) else reader_of(self.network, block, input_)
-        )
+        if not self.writes_residual(input_):
+            return reader_of(self.network, block, input_)
+        return block.get_submodule(norm) if (norm := self._next_norm(input_)) else None
 
     def _width_read(self, input_: Input) -> int:
         """Of what the input's module is given. All the experts are one module."""
@@ -138,12 +139,12 @@ class Comparison:
             reached = self._until(mark, block, batch)
         return [batch.real(each) for each in arguments], reached
 
-    def _next_norm(self, input_: Input, block: nn.Module) -> nn.Module | None:
+    def _next_norm(self, input_: Input) -> str | None:
         """What first reads the residual stream once this input has reached it; None: the next block."""
         inputs = self._description.inputs
         later = (each for each in inputs[inputs.index(input_) + 1 :] if not enters_attention(self._description, each))
         norms = (each.fold.source for each in later if each.fold and each.fold.rows is None)
-        return next(map(block.get_submodule, norms), None)
+        return next(norms, None)
 
     def _until(self, last: nn.Module | None, block: nn.Module, batch: Batch) -> Tensor:
         """The input of `last`, or with None the block's output."""

@@ -18,7 +18,6 @@ from bitlathe.core.models.network import Network
 from bitlathe.core.models.states import States, Streams, advanced
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.project.workfolder import Batching
-from bitlathe.core.run.block.backward import UNKNOWN, Sensitivity
 from bitlathe.core.run.block.findings import BlockFindings
 from bitlathe.core.run.block.held_out import HeldOutInputs
 from bitlathe.core.run.block.memory import Rationing
@@ -32,6 +31,7 @@ from bitlathe.core.run.block.observe import (
 )
 from bitlathe.core.run.block.refit import Comparison
 from bitlathe.core.run.block.routing import RoutedTokens, Spill
+from bitlathe.core.run.block.sensitivity import UNKNOWN, Sensitivity
 from bitlathe.core.run.block.solving import BlockSolver
 from bitlathe.core.run.block.token_weights import TokenWeights
 from bitlathe.core.system.kernel_checks import QUANTIZING, Fallbacks

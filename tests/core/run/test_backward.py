@@ -10,7 +10,8 @@ import bitlathe
 from bitlathe.core.models.direct_network import DirectNetwork
 from bitlathe.core.models.networks import network_for
 from bitlathe.core.models.states import embedded
-from bitlathe.core.run.block.backward import Backward, Sensitivity
+from bitlathe.core.run.block.backward import Backward
+from bitlathe.core.run.block.sensitivity import Sensitivity
 from bitlathe.core.run.pipeline import run
 from bitlathe.core.sources.checkpoint import Checkpoint
 from bitlathe.core.system.ranks import Ranks
