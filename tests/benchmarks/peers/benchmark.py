@@ -133,9 +133,14 @@ def run_bitlathe(runner, form, method, output, arguments):
 
 
 def processor():
+    """With its family and model, since a virtual machine gives one name to several generations."""
     info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.processor()
+    found = (
+        dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", info.read_text(), re.M)) if info.exists() else {}
+    )
+    if len(found) < 3:
+        return platform.processor()
+    return f"{found['model name']} (family {found['cpu family']}, model {found['model']})"
 
 
 def main():
