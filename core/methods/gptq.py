@@ -3,7 +3,7 @@
 Groups and their grids are fixed beforehand, so the result needs no permutation at run time.
 """
 
-from itertools import count
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -24,19 +24,26 @@ def gptq(weight: Tensor, factor: Factor, quantizer: Quantizer) -> Rounded:
     columns = pick(weight.mT.contiguous(), factor.order)
     by_group = [each.mT.contiguous() for each in (scales, zeros) if each is not None]
     groups, bits = factor.order // quantizer.span(weight.shape[-1]), quantizer.numbers.bits
-    length, width = (GPU_RUN, GPU_BAND) if weight.is_cuda else (CPU_RUN, CPU_BAND)
+    width = GPU_BAND if weight.is_cuda else CPU_BAND
     misses = torch.empty_like(columns)  # original minus rounded
     for first in range(0, columns.shape[1], width):
         band = slice(first, first + width)
-        pulled = columns[:, band].baddbmm(factor.coupling[:, band, :first], misses[:, :first])
-        runs = (each.split(length, 1) for each in (pulled, *(pick(grids, groups[:, band]) for grids in by_group)))
-        for start, targets, run_scales, *run_zeros in zip(count(first, length), *runs):
-            run = slice(start, start + length)
-            targets = targets.baddbmm(factor.coupling[:, run, first:start], misses[:, first:start])
-            grid = run_scales, run_zeros[0] if run_zeros else None, bits
-            misses[:, run] = sweep(targets, columns[:, run], factor.coupling[:, run, run], *grid)
+        targets = columns[:, band].baddbmm(factor.coupling[:, band, :first], misses[:, :first])
+        grids = [pick(each, groups[:, band]) for each in by_group]
+        misses[:, band] = swept(targets, columns[:, band], factor.coupling[:, band, band], grids, bits)
     columns -= misses
     del misses
     columns = pick(columns, factor.order.argsort())  # one step at a time, as each makes a copy
     columns = columns.mT.contiguous()
     return quantizer.rounded(columns, scales, zeros)
+
+
+def swept(targets: Tensor, base: Tensor, coupling: Tensor, grids: Sequence[Tensor], bits: int) -> Tensor:
+    """`sweep` for any number of columns, a run at a time. `grids` are the scales, and then the zeros if any."""
+    length, misses = GPU_RUN if base.is_cuda else CPU_RUN, torch.empty_like(base)
+    for start in range(0, base.shape[1], length):
+        run = slice(start, start + length)
+        pulled = targets[:, run].baddbmm(coupling[:, run, :start], misses[:, :start])
+        scales, *zeros = (each[:, run] for each in grids)
+        misses[:, run] = sweep(pulled, base[:, run], coupling[:, run, run], scales, zeros[0] if zeros else None, bits)
+    return misses

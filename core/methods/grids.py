@@ -32,9 +32,9 @@ def clipped_by_importance(weight: Tensor, importance: Tensor, quantizer: Quantiz
     (batch, rows, columns), chosen = weight.shape, []
     step = quantizer.span(columns) * max(1, GRIDS_AT_ONCE // (len(quantizer.shares) * batch * rows))
     for some, costs in zip(weight.split(step, -1), importance.split(step, -1), strict=True):
-        candidates = _candidates(some, quantizer)
-        chosen.append(_best(candidates, group_losses(some, costs, candidates, quantizer.numbers.bits)))
-    return _joined(chosen)
+        candidates = candidate_grids(some, quantizer)
+        chosen.append(best_grids(candidates, group_losses(some, costs, candidates, quantizer.numbers.bits)))
+    return joined_grids(chosen)
 
 
 def group_losses(weight: Tensor, importance: Tensor, candidates: Grids, bits: int) -> Tensor:
@@ -66,15 +66,15 @@ def clipped_jointly(weight: Tensor, hessian: Tensor, quantizer: Quantizer) -> Gr
     for start in range(0, weight.shape[-1], span):
         here = slice(start, start + span)
         group, pull = weight[..., here].contiguous(), (errors[..., :start] @ hessian[:, :start, here]).float().mul_(2)
-        scales, zeros = candidates = _candidates(group, quantizer)
+        scales, zeros = candidates = candidate_grids(group, quantizer)
         grids = scales[..., 0].transpose(0, 1), None if zeros is None else zeros[..., 0].transpose(0, 1)
         losses = score_grids(group, *grids, bits, hessian[:, here, here].contiguous(), pull)
-        chosen.append(_best(candidates, losses.transpose(0, 1)[..., None]))
+        chosen.append(best_grids(candidates, losses.transpose(0, 1)[..., None]))
         errors[..., here] = rounding.residual(group[:, :, None], *chosen[-1], bits)[:, :, 0]
-    return _joined(chosen)
+    return joined_grids(chosen)
 
 
-def _candidates(weight: Tensor, quantizer: Quantizer) -> Grids:
+def candidate_grids(weight: Tensor, quantizer: Quantizer) -> Grids:
     shares = _shares(quantizer.shares, quantizer.numbers.bits, weight.device)
     low, high = rounding.extremes(quantizer.grouped(weight))
     return quantizer.fit(low * shares[0], high * shares[1])
@@ -86,11 +86,11 @@ def _shares(pairs: tuple[tuple[float, float], ...], bits: int, device: torch.dev
     return shares.sub(1).mul(2.0 ** ((4 - bits) * 0.6)).add(1)  # a finer grid has less to gain from clipping
 
 
-def _best(candidates: Grids, losses: Tensor) -> Grids:
+def best_grids(candidates: Grids, losses: Tensor) -> Grids:
     (scales, zeros), best = candidates, losses.min(0, keepdim=True).indices
     return scales.gather(0, best)[0], None if zeros is None else zeros.gather(0, best)[0]
 
 
-def _joined(chosen: list[Grids]) -> Grids:
+def joined_grids(chosen: list[Grids]) -> Grids:
     zeros = [zeros for _, zeros in chosen if zeros is not None]
     return torch.cat([scales for scales, _ in chosen], -1), torch.cat(zeros, -1) if zeros else None

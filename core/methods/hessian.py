@@ -59,11 +59,12 @@ class Factor:
     coupling: Tensor  # C: how much of each earlier column's error a column makes up for
     importance: Tensor  # D in the original order: the cost of an error once later columns have made up for it
     extra_damping: list[float | None]  # for each entry; None where none helped and C is zero
+    span: int = 1  # the order keeps each group of so many columns together
 
 
-def factor(hessian: Tensor) -> Factor:
+def factor(hessian: Tensor, span: int = 1) -> Factor:
     """This uses `hessian` up, so that at most two matrices of its size exist at a time."""
-    rising = diagonal(hessian).argsort(stable=True)
+    rising = _rising(diagonal(hessian), span)
     lower, failures = torch.linalg.cholesky_ex(_reorder(hessian, rising))
     extra: list[float | None] = [0.0] * len(hessian)
     for entry, failure in enumerate(failures.tolist()):
@@ -74,7 +75,16 @@ def factor(hessian: Tensor) -> Factor:
     importance = torch.empty_like(roots).scatter_(-1, rising, roots.square())
     coupling = lower.div_(roots[:, None]).mT.flip(-2, -1).contiguous()
     diagonal(coupling).zero_()
-    return Factor(rising.flip(-1), coupling, importance, extra)
+    return Factor(rising.flip(-1), coupling, importance, extra, span)
+
+
+def _rising(sizes: Tensor, span: int) -> Tensor:
+    """The groups from the least to the greatest, and so too the columns within each."""
+    if span == 1:
+        return sizes.argsort(stable=True)
+    groups = torch.unflatten(sizes, -1, (-1, span))
+    outer = groups.sum(-1).argsort(stable=True)
+    return (pick(groups.argsort(stable=True), outer) + span * outer[..., None]).flatten(1)
 
 
 def pivots(hessian: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from bitlathe.kernels import rounding
 from bitlathe.kernels.rounding import FLOATS, SMALLEST_SCALE
 
 # Shares of a group's (lowest, highest) weight that a candidate grid covers. The first is plain rounding.
-ASYMMETRIC = tuple((low, high) for low, high in product((1.0, 0.92, 0.84, 0.76), repeat=2))
+ASYMMETRIC = tuple((low, high) for low, high in product((1.0, 0.96, 0.91, 0.84), repeat=2))
 SYMMETRIC = (1.0, 1.04, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.77, 0.72)
 FP4 = (1.0, 1.5, 1.36, 1.25, 1.13, 1.06, 0.94, 0.87)  # above 1, the peak lands near 4, and the gap up to 6 goes unused
 E2M1, E4M3 = FLOATS[4], FLOATS[8]

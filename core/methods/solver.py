@@ -9,6 +9,7 @@ from bitlathe.core.methods.gptq import gptq
 from bitlathe.core.methods.grids import clipped_jointly, round_to_nearest
 from bitlathe.core.methods.hessian import diagonal, factor, pivots
 from bitlathe.core.methods.quantizer import Quantizer, Rounded
+from bitlathe.core.methods.trials import gptq_by_trials, suits_trials
 from bitlathe.core.methods.two_sided import in_stages
 
 
@@ -20,20 +21,22 @@ def importance(method: Method, hessian: Tensor) -> Tensor:
 class Solver:
     """For the weights that read one batch of inputs. `hessian` makes a new damped H, as copies of it are dear."""
 
-    def __init__(self, method: Method, hessian: Callable[[], Tensor] | None) -> None:
+    def __init__(self, method: Method, hessian: Callable[[], Tensor] | None, span: int = 1) -> None:
+        """`span` is the weights' group size, if they have one."""
         self._method, self._make_hessian = method, hessian
-        self.factor = factor(hessian()) if hessian and method.compensates else None
+        self.factor = factor(hessian(), span if method.refits else 1) if hessian and method.compensates else None
 
     def solve(self, weight: Tensor, quantizer: Quantizer, tiles: Sequence[Tensor] = (), band: int = 0) -> Rounded:
         """The batch on its grid: in stages if the `tiles` of a G are given, or else `band` rows at a time."""
-        if tiles and (factored := self.factor):
-            return in_stages(weight, tiles, lambda targets, rows: gptq(targets, factored, quantizer.rows(rows)))
+        if tiles and self.factor:
+            return in_stages(weight, tiles, lambda targets, rows: self._one_sided(targets, quantizer.rows(rows)))
         bands = (slice(start, start + band) for start in range(0, weight.shape[1], band)) if band else [slice(None)]
         return Rounded.joined([self._one_sided(weight[:, rows], quantizer.rows(rows)) for rows in bands])
 
     def _one_sided(self, weight: Tensor, quantizer: Quantizer) -> Rounded:
         if self.factor:
-            return gptq(weight, self.factor, quantizer)
+            by_trials = self._method.refits and suits_trials(self.factor, quantizer)
+            return (gptq_by_trials if by_trials else gptq)(weight, self.factor, quantizer)
         if self._make_hessian and self._method.scales:
             return quantizer.rounded(weight, *clipped_jointly(weight, self._make_hessian(), quantizer))
         return round_to_nearest(weight, quantizer)

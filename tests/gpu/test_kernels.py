@@ -8,6 +8,7 @@ from bitlathe.core.methods.gptq import gptq
 from bitlathe.core.methods.grids import clipped_jointly
 from bitlathe.core.methods.hessian import factor
 from bitlathe.core.methods.quantizer import Quantizer
+from bitlathe.core.methods.trials import gptq_by_trials
 from bitlathe.core.system.kernel_checks import self_checks
 from bitlathe.kernels import examples
 from bitlathe.kernels.matmul import int4_matmul
@@ -49,10 +50,12 @@ def test_twins_agree_at_a_real_models_size_and_repeat_exactly(gpu, twin, make, s
 @pytest.mark.parametrize("numbers", GRIDS, ids=str)
 def test_the_loops_over_groups_and_columns_never_make_the_host_wait(gpu, numbers):
     weight, hessian = solver_inputs(gpu)
-    grid, factored = Quantizer.of(numbers, [[weight]]), factor(hessian.clone())
+    grid = Quantizer.of(numbers, [[weight]])
+    factored = factor(hessian.clone(), grid.span(weight.shape[-1]))
 
     def solve():
-        return clipped_jointly(weight, hessian, grid)[0], gptq(weight, factored, grid).levels
+        levels = (each(weight, factored, grid).levels for each in (gptq, gptq_by_trials))
+        return clipped_jointly(weight, hessian, grid)[0], *levels
 
     first = solve()  # with the self-checks, which do wait
     torch.cuda.set_sync_debug_mode("error")

@@ -212,7 +212,9 @@ class BlockSolver:
     ) -> tuple[dict[str, Solution], Sequence[float | None]]:
         """The result also has the extra damping that each entry needed."""
         first = next(iter(problems.values()))
-        solver = Solver(self._method, partial(damped, statistics, first.factors.columns) if statistics else None)
+        hessian = partial(damped, statistics, first.factors.columns) if statistics else None
+        span = 1 if self._plan.scheme.format.mixed else Quantizer(first.numbers).span(first.target.shape[-1])
+        solver = Solver(self._method, hessian, span)
         solutions = {}
         if self._plan.scheme.format.mixed:
             assert solver.factor

@@ -36,7 +36,7 @@ def measured(inputs, drift=None):
 
 
 def solve(method, weight, hessian, quantizer, tiles=(), band=0):
-    solver = Solver(method, hessian.clone)
+    solver = Solver(method, hessian.clone, quantizer.span(weight.shape[-1]))
     return solver.solve(weight, quantizer, tiles, band), solver.factor.extra_damping if solver.factor else [0.0]
 
 
