@@ -15,7 +15,7 @@ from kernel_cases import CASES, GRIDS, assert_twins_agree, placed, solver_inputs
 
 from bitlathe.core.methods.catalog import METHODS
 from bitlathe.core.methods.quantizer import Quantizer
-from bitlathe.core.methods.solver import solve
+from bitlathe.core.methods.solver import Solver
 from bitlathe.core.system.kernel_checks import self_checks
 from bitlathe.kernels import examples
 from bitlathe.kernels.sweep import sweep
@@ -80,7 +80,9 @@ def test_the_solvers_choose_the_same_codes_with_either_twin(method, numbers, mon
     weight, hessian = solver_inputs(CPU, *([] if numbers == GRIDS[0] else [1, 8, 48]))
 
     def solved():
-        return solve(METHODS[method], weight, hessian, Quantizer.of(numbers, [[weight]]))[0].dequantize()
+        quantizer = Quantizer.of(numbers, [[weight]])
+        solver = Solver(METHODS[method], hessian.clone, quantizer.span(weight.shape[-1]))
+        return solver.solve(weight, quantizer).dequantize()
 
     with_triton = solved()
     assert not any(check.problem for check in self_checks(CPU))

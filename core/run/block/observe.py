@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +71,7 @@ def observe(
     def note_routing(*routing: Tensor) -> None:
         tokens, chosen, shares, inner = map(batch.real, routing)
         inward = next(input_ for input_ in inputs if input_.expert_readers)
-        spilling.add(tokens, chosen, shares, inner=inner, emphasis=weights.of(description, inward, states, batch))
+        spilling.add(tokens, chosen, shares, inner, emphasis=weights.of(description, inward, states, batch))
 
     def keep(file: Path, _module: nn.Module, given: Sequence[Tensor]) -> None:
         kept[file] = batch.real(given[0]).to(states.dtype, copy=True)
@@ -122,9 +121,9 @@ def routed_experts(network: Network, index: int, block: nn.Module) -> RoutedExpe
     return module
 
 
-def new_spill(block: Block, states: States, drift: Literal["input", "output"] | None = None) -> Spill:
+def new_spill(block: Block, states: States) -> Spill:
     assert block.experts and block.down
-    return Spill(states.path.with_name(f"{states.path.name}.routed"), block.experts, block.down.columns, drift)
+    return Spill(states.path.with_name(f"{states.path.name}.routed"), block.experts, block.down.columns)
 
 
 def first_broken_layer(network: Network, index: int, block: nn.Module, states: States, sample: int) -> str:

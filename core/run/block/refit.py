@@ -1,7 +1,7 @@
 """The `best` method's further passes: fit each linear, on the quantized model's inputs, to the original's outputs."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -34,7 +34,7 @@ class Measured:
     """One worker's part of what is known of an input."""
 
     sums: Accumulator | None  # where a linear other than a routed expert reads it
-    spill: Spill | None  # where routed experts do
+    spill: Spill | None  # where the routed experts' down projections do
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,25 @@ class Comparison:
         reader, family = self._reader(input_), self.network.architecture.family
         return reader.split == "columns" and reader.kind != "shared" and not family.norms_outputs
 
+    def covers(self, input_: Input) -> bool:
+        """Not where routed experts alone read it: each has too few tokens to tell its input's drift from chance."""
+        return bool(input_.readers) or self.writes_residual(input_)
+
     def to_keep(self, inputs: Sequence[Input], original: nn.Module) -> dict[Path, nn.Module]:
         """What the calibration pass must write beside the block's output, so that the original runs only once."""
-        marks = ((input_, self._mark(input_, original)) for input_ in inputs)
+        marks = ((input_, self._mark(input_, original)) for input_ in inputs if self.covers(input_))
         return {self._kept(input_): mark for input_, mark in marks if mark}
 
     def measure(self, input_: Input, block: nn.Module, states: States, weights: TokenWeights, tokens: int) -> Measured:
         """The quantized model's inputs at `input_`, with their drift: summed, and spilled where experts read them."""
         network, description = self.network, self._description
         of_output, mark = self.writes_residual(input_), self._mark(input_, block)
-        width = states.width if of_output else self._width_read(input_)
+        width = states.width if of_output else columns_of(description, input_)
         wanted = replace(states, path=self._kept(input_) if mark else self.output, width=width)
         sums = (
             Accumulator(columns_of(description, input_), network.device, width, peaks=True) if input_.readers else None
         )
-        spill = new_spill(description, states, "output" if of_output else "input") if input_.expert_readers else None
+        spill = new_spill(description, states) if input_.per_expert else None
         with wanted.reading(network.device) as read, Spilling(spill) if spill else nullcontext() as spilling:
             for batch in states.batches(tokens, network.device):
                 (inputs, *routing), reached = self._run(input_, block, batch, mark)
@@ -83,8 +87,7 @@ class Comparison:
                 if sums:
                     sums.add(inputs, emphasis, drift)
                 if spilling:
-                    chosen, shares, *inner = routing
-                    spilling.add(inputs, chosen, shares, drift=drift, emphasis=emphasis, inner=next(iter(inner), None))
+                    spilling.add(inputs, *routing, drift=drift, emphasis=emphasis)
         return Measured(sums, spill)
 
     def ends_attention(self, input_: Input) -> bool:
@@ -117,25 +120,20 @@ class Comparison:
             return reader_of(self.network, block, input_)
         return block.get_submodule(norm) if (norm := self._next_norm(input_)) else None
 
-    def _width_read(self, input_: Input) -> int:
-        """Of what the input's module is given. All the experts are one module."""
-        alike = (each for each in self._description.inputs if each.expert_readers)
-        return columns_of(self._description, next(alike) if input_.per_expert else input_)
-
     def _run(
         self, input_: Input, block: nn.Module, batch: Batch, mark: nn.Module | None
     ) -> tuple[list[Tensor], Tensor]:
-        """The reader's arguments, with the experts' inner values if they ran; and what is compared."""
+        """What the reader is given, or all that `watching` tells of routed experts; and what is compared."""
         arguments: list[Tensor] = []
 
         def note(*given: Tensor) -> None:
             arguments[:] = given
 
-        with ExitStack() as hooks:
-            reader = reader_of(self.network, block, input_)
-            hooks.enter_context(reader.register_forward_pre_hook(lambda _, given: note(*given[:3])))
-            if input_.per_expert:
-                hooks.enter_context(watching(routed_experts(self.network, self.index, block), note))
+        with (
+            watching(routed_experts(self.network, self.index, block), note)
+            if input_.per_expert
+            else reader_of(self.network, block, input_).register_forward_pre_hook(lambda _, given: note(given[0]))
+        ):
             reached = self._until(mark, block, batch)
         return [batch.real(each) for each in arguments], reached
 

@@ -61,9 +61,10 @@ def results_of(
     """Measure a solution `band` rows at a time and send it to the host. What is returned waits for it."""
     rows, fisher = problem.target.shape[1], problem.fisher
     bands = [slice(None, None, max(1, rows // EXPERT_ROWS))]
-    if fisher or not problem.routed:
+    if (fisher and fisher.tiles) or not problem.routed:
         step = max(1, band // 2 // TILE) * TILE  # measuring takes twice the copies that solving does
         bands = [slice(start, start + step) for start in range(0, rows, step)]
+    measured = sum(len(range(rows)[some]) for some in bands)
     plain_grid = Quantizer.of(problem.numbers, [[problem.target]])
     energies, costs = [], []
     for some in bands:
@@ -72,8 +73,8 @@ def results_of(
         plain = result if is_plain else round_to_nearest(target, plain_grid.rows(some)).dequantize()
         energies.append(gauge.energies(target, result, plain))
         if fisher:
-            tiles = fisher.tiles[some.start // TILE : some.stop // TILE]
-            costs.append(fisher.sizes * gauge.fisher_energy(result.sub_(target), tiles, rows) / 2)
+            tiles = fisher.tiles and fisher.tiles[some.start // TILE : some.stop // TILE]
+            costs.append(fisher.sizes * gauge.fisher_energy(result.sub_(target), tiles, measured) / 2)
     figures = [torch.stack(energies).sum(0) + 0 * solution.checksum[:, None]]
     figures += [torch.stack(costs).sum(0)] if fisher else []
     stack = solution.stack

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,14 +24,13 @@ MAPPED_TOKENS = 1 << 16  # at a time, so that memory does not grow with the numb
 class Spill:
     """One worker's files, each with a row for every token.
 
-    They are `tokens`, the `chosen` experts and their `weights`, and may be the token's own weight as `emphasis`, what
-    its experts' down projections read as `inner`, and its `drift`.
+    They are `tokens`, the `chosen` experts, their `weights` and what their down projections read as `inner`, and may
+    be the token's own weight as `emphasis` and the `drift` of the block's output.
     """
 
     path: Path
     experts: Experts
     width: int  # of an expert
-    drift: Literal["input", "output"] | None = None  # which one is stored
     tokens: int = 0
     parts: dict[str, tuple[int, torch.dtype]] = field(default_factory=dict)  # each file's width and dtype
 
@@ -55,8 +54,8 @@ class Spilling(AbstractContextManager["Spilling"]):
         self.spill = spill
         self._writer: RowWriter | None = None
 
-    def add(self, tokens: Tensor, chosen: Tensor, weights: Tensor, **others: Tensor | None) -> None:
-        parts = {"tokens": tokens.clone(), "chosen": chosen.long(), "weights": weights.float()}
+    def add(self, tokens: Tensor, chosen: Tensor, weights: Tensor, inner: Tensor, **others: Tensor | None) -> None:
+        parts = {"tokens": tokens.clone(), "chosen": chosen.long(), "weights": weights.float(), "inner": inner}
         parts |= {name: rows.view(len(tokens), -1) for name, rows in others.items() if rows is not None}
         self.spill.parts = {name: (rows.shape[1], rows.dtype) for name, rows in parts.items()}
         self.spill.tokens += len(tokens)
@@ -79,7 +78,7 @@ class _Share(NamedTuple):
 
     tokens: Tensor
     weights: Tensor
-    inner: Tensor | None
+    inner: Tensor
     drift: Tensor | None
 
 
@@ -96,31 +95,28 @@ class RoutedTokens:
         self, numbers: Sequence[int], module: RoutedExperts, device: torch.device, *, outer: bool, peaks: bool = False
     ) -> tuple[Statistics | None, Statistics]:
         """The statistics of these experts' inputs and of their down projections', weighted as the router does."""
-        hidden, drift, count = self._hidden, self._spill.drift, len(numbers)
-        outers = Accumulator(hidden, device, hidden if drift == "input" else 0, count, peaks=peaks) if outer else None
-        inners = Accumulator(self._spill.width, device, hidden if drift == "output" else 0, count, peaks=peaks)
+        spill, count = self._spill, len(numbers)
+        outers = Accumulator(self._hidden, device, 0, count, peaks=peaks) if outer else None
+        inners = Accumulator(spill.width, device, self._hidden if "drift" in spill.parts else 0, count, peaks=peaks)
         for chunk in self._chunks:
             rows = chunk.spill.mapped(chunk.tokens)
             for entry, number in enumerate(numbers):
                 share = self._share(rows, chunk.slots[number], number)
-                tokens, weights, inner, moved = (None if each is None else upload(each, device) for each in share)
-                assert tokens is not None
-                if inner is None:
-                    inner = module.inner(number, tokens)
-                elif len(inner) < len(tokens):
+                tokens, weights, inner = (upload(each, device) for each in share[:3])
+                if len(inner) < len(tokens):
                     inner = torch.cat([inner, module.inner(number, tokens[len(inner) :])])
                 if outers:
-                    outers.add(tokens, weights, moved if drift == "input" else None, entry)
-                inners.add(inner, weights, moved if drift == "output" else None, entry)
+                    outers.add(tokens, weights, None, entry)
+                inners.add(inner, weights, None if share.drift is None else upload(share.drift, device), entry)
         return outers.statistics() if outers else None, inners.statistics(drift_of_output=True)
 
     def _share(self, rows: dict[str, Tensor], slots: Tensor, number: int) -> _Share:
         """An expert with fewer tokens than columns borrows the difference from tokens all over the layer."""
         routing = rows["weights"]
         tokens, weights = slots // routing.shape[1], routing.flatten()[slots]
-        inner = rows["inner"].view(-1, self._spill.width).index_select(0, slots) if "inner" in rows else None
+        inner = rows["inner"].view(-1, self._spill.width).index_select(0, slots)
         drift = rows["drift"].index_select(0, tokens) if "drift" in rows else None
-        if drift is not None and self._spill.drift == "output":
+        if drift is not None:
             # The least change to a token's experts that makes up its drift is in proportion to their weights.
             drift *= (weights / routing[tokens].square().sum(1).clamp(min=1e-12))[:, None]
         if "emphasis" in rows:

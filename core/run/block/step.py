@@ -117,7 +117,7 @@ class Step:
                 self._solver.scale(input_, statistics[input_])
             self._solver.share(self._ranks)
             if streams.refits:
-                yield from self._refit(comparison, streams, statistics)
+                yield from self._refit(comparison, streams, statistics, routed)
             else:
                 yield from self._solve(self._inputs, statistics, self._block, routed)
         yield from self._ranks.merged(self._fallbacks.new(self._network.device))
@@ -158,20 +158,24 @@ class Step:
                 raise RunFailed(f"{alert.module}: {alert.message} {alert.advice}")
             states = states.without(observed.broken)
 
-    def _refit(self, comparison: Comparison, streams: Streams, observed: dict[Input, Statistics]) -> Iterator[Event]:
+    def _refit(
+        self, comparison: Comparison, streams: Streams, observed: dict[Input, Statistics], routed: RoutedTokens | None
+    ) -> Iterator[Event]:
         """Solve one input after another, each on what the linears quantized before it really give."""
         current, states, attention = self._block, streams.quantized, None
         # Routed experts last, as they make up for all the drift that is left.
         for input_ in sorted(self._inputs, key=lambda input_: input_.per_expert):
-            measure = partial(comparison.measure, input_, current, states, self._token_weights)
-            measured = yield from self._rationing.over_samples(states.longest, measure)
             statistics = {}
-            if measured.sums:
-                found = measured.sums.merge(self._ranks).statistics(comparison.writes_residual(input_))
-                statistics[input_] = replace(found, unweighted=observed.pop(input_).plain)
-                del found
+            if comparison.covers(input_):
+                measure = partial(comparison.measure, input_, current, states, self._token_weights)
+                measured = yield from self._rationing.over_samples(states.longest, measure)
+                routed = self._routed(measured.spill) or routed
+                if measured.sums:
+                    found = measured.sums.merge(self._ranks).statistics(comparison.writes_residual(input_))
+                    statistics[input_] = replace(found, unweighted=observed.pop(input_).plain)
+                    del found
             yield from self._check(statistics, None)
-            yield from self._solve([input_], statistics, current, self._routed(measured.spill))
+            yield from self._solve([input_], statistics, current, routed)
             self._solver.share(self._ranks)
             current = self._quantized_so_far()
             if comparison.ends_attention(input_):  # which is then final, and need not run in every later pass

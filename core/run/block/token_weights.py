@@ -13,7 +13,7 @@ from bitlathe.core.models.description import Block, Input
 from bitlathe.core.models.states import Batch, States
 
 SINK_SHARE = 1 / 8  # of its sample's length: what the first token counts where it leads into attention
-TEMPER = 0.75  # the power of a measured cost. Below 1, since each rests on one drawn label
+TEMPER = 0.5  # the power of a measured cost. Below 1, since each rests on one drawn label
 
 
 @dataclass(frozen=True)
