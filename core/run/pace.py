@@ -24,9 +24,9 @@ class Pace:
     def timing(self, part: Part, index: int) -> Iterator[None]:
         began = time.monotonic()
         yield
-        self.note(part, index, time.monotonic() - began)
+        self.add(part, index, time.monotonic() - began)
 
-    def note(self, part: Part, index: int, seconds: float) -> None:
+    def add(self, part: Part, index: int, seconds: float) -> None:
         self._seconds[part][index] = seconds
 
     def block_done(self, index: int, seconds: float, memory: int) -> BlockDone:

@@ -65,7 +65,7 @@ def quantize_blocks(prepared: Prepared, ranks: Ranks, work: WorkFolder | None) -
             yield Phase(name="quantize", detail=f"block {index + 1} of {blocks.stop}", done=index, total=blocks.stop)
             began = time.monotonic()
             weights, source, seconds = reader.take()
-            pace.note("read", index, seconds)
+            pace.add("read", index, seconds)
             sensitivity = Sensitivity.read(plan.architecture.blocks[index], sensitivity_path(folder, index))
             steps = Step(context, index, weights, sensitivity)
             del weights, sensitivity

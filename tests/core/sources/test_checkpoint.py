@@ -234,9 +234,9 @@ def test_a_value_that_is_not_finite_names_its_file_and_tensor(make_source, value
     source = make_source(torch_dtype=dtype)
     source.tensors[UP][300, 7] = value
     checkpoint = Checkpoint(source.save())
-    checkpoint.block(0)
+    dict(checkpoint.block(0))
     with pytest.raises(RunFailed, match=rf"{UP} in .*model\.safetensors holds NaN"):
-        checkpoint.block(1)
+        dict(checkpoint.block(1))
 
 
 @pytest.mark.parametrize("layout", [{}, {"stem": "pytorch_model", "suffix": "bin", "write": torch.save}])
