@@ -18,7 +18,7 @@ MEASURED_TOKENS, MEASURED_LENGTH = 8192, 512  # for a size: in all, and of a sam
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 2048, 16384  # of a micro-batch; a GPU halves its own until they fit
 SCORE_COPIES = 3  # of the attention matrices: their values, and the gradients on both sides of the softmax
 BAND_COPIES = 4  # float32 copies of the rows that are being solved
-EXPERT_COPIES = 4  # the same of an expert's H and weights
+EXPERT_COPIES = 3.5  # the same of an expert's H and weights
 FACTOR_COPIES = 2  # of an H that is being factored, beside the sums that it is made from
 
 
@@ -89,7 +89,7 @@ def row_work(columns: int) -> int:
 
 def expert_work(down: Linear) -> int:
     """The same for each expert of a batch."""
-    return FLOAT32 * EXPERT_COPIES * (down.rows + down.columns) ** 2
+    return int(FLOAT32 * EXPERT_COPIES * (down.rows + down.columns) ** 2)
 
 
 def _block_bytes(plan: Plan, block: Block, machine: Machine) -> int:

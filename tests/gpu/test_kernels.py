@@ -4,11 +4,9 @@ import pytest
 import torch
 from kernel_cases import CASES, GRIDS, assert_twins_agree, on_floats, placed, solver_inputs
 
-from bitlathe.core.methods.gptq import gptq
-from bitlathe.core.methods.grids import clipped_jointly
-from bitlathe.core.methods.hessian import factor
+from bitlathe.core.methods.catalog import METHODS
 from bitlathe.core.methods.quantizer import Quantizer
-from bitlathe.core.methods.trials import gptq_by_trials
+from bitlathe.core.methods.solver import Solver
 from bitlathe.core.system.kernel_checks import self_checks
 from bitlathe.kernels import examples
 from bitlathe.kernels.matmul import int4_matmul
@@ -51,11 +49,10 @@ def test_twins_agree_at_a_real_models_size_and_repeat_exactly(gpu, twin, make, s
 def test_the_loops_over_groups_and_columns_never_make_the_host_wait(gpu, numbers):
     weight, hessian = solver_inputs(gpu)
     grid = Quantizer.of(numbers, [[weight]])
-    factored = factor(hessian.clone(), grid.span(weight.shape[-1]))
+    solvers = [Solver(METHODS[name], hessian.clone, grid.span(weight.shape[-1])) for name in ("awq", "gptq", "best")]
 
     def solve():
-        levels = (each(weight, factored, grid).levels for each in (gptq, gptq_by_trials))
-        return clipped_jointly(weight, hessian, grid)[0], *levels
+        return [solver.solve(weight, grid).levels for solver in solvers]
 
     first = solve()  # with the self-checks, which do wait
     torch.cuda.set_sync_debug_mode("error")
