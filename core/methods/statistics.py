@@ -10,6 +10,8 @@ from bitlathe.core.system.ranks import Ranks
 from bitlathe.core.system.transfers import upload
 from bitlathe.kernels.gram import add_gram, mirror, product
 
+STRIDE, FEWEST_TOKENS, FEWEST_FOR_A_COLUMN = 3, 8192, 5  # odd, or it would meet every sample's first token
+
 
 @dataclass(frozen=True)
 class Drift:
@@ -46,12 +48,26 @@ class Statistics:
         return broken
 
 
+def stride_for(tokens: int, columns: int) -> int:
+    """For a method that only chooses among a few scales and grids, and so needs less of H than GPTQ does."""
+    return STRIDE if tokens >= STRIDE * max(FEWEST_TOKENS, FEWEST_FOR_A_COLUMN * columns) else 1
+
+
 class Accumulator:
     """Sums over micro-batches, and over workers, for a batch of inputs."""
 
     def __init__(
-        self, columns: int, device: torch.device, drift_width: int = 0, batch: int = 1, *, peaks: bool = False
+        self,
+        columns: int,
+        device: torch.device,
+        drift_width: int = 0,
+        batch: int = 1,
+        *,
+        peaks: bool = False,
+        stride: int = 1,
     ) -> None:
+        """With a `stride`, H is estimated from one token in so many."""
+        self._stride = stride
         self._total = torch.zeros(batch, columns, columns, device=device)
         self._cross = torch.zeros(2, batch, drift_width, columns, device=device)  # for each half of the tokens
         self.peaks = torch.zeros(batch, columns, device=device) if peaks else None
@@ -71,7 +87,8 @@ class Accumulator:
         if weights is not None:
             weights = upload(weights[:, None].to(rows.dtype), rows.device)
             rows, drift = rows * weights, None if drift is None else drift * weights[: len(drift)]
-        add_gram(self._total[entry], rows)
+        some = rows[:: self._stride]
+        add_gram(self._total[entry], rows if len(some) == len(rows) else some * math.sqrt(len(rows) / len(some)))
         if drift is not None:
             halves = drift.tensor_split(2), rows[: len(drift)].tensor_split(2)
             for total, moved, inputs in zip(self._cross, *halves, strict=True):

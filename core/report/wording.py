@@ -83,7 +83,7 @@ def describe_layer(summary: RunSummary, layer: Layer) -> str:
 def kl_note(summary: RunSummary, cell: Cell) -> str:
     if not cell.kl:
         return ""
-    whose = f"Its {len(cell.layers)} experts make" if len(cell.layers) > 1 else "It makes"
+    whose = f"All {len(cell.layers)} experts make" if len(cell.layers) > 1 else "It makes"
     so_far = " so far" if len(summary.blocks) < summary.block_count else ""
     return f"{whose} an estimated {share_text(cell.kl / summary.kl)} of the KL{so_far}."
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from bitlathe.core.methods.statistics import Accumulator
+from bitlathe.core.methods.statistics import Accumulator, stride_for
 from bitlathe.core.models.cache_tap import tap_cache
 from bitlathe.core.models.description import EXPERT, Block, Input
 from bitlathe.core.models.experts import RoutedExperts, watching
@@ -41,15 +41,20 @@ def observe(
     *,
     weights: TokenWeights,
     cache: bool = False,
+    coarse: bool = False,
     keeps: Mapping[Path, nn.Module] = {},
 ) -> Observed:
     """Run `states` through the block in micro-batches of `tokens`, writing the output to `path`.
 
-    What each module of `keeps` reads is written too.
+    What each module of `keeps` reads is written too. If `coarse`, H may rest on some of the tokens.
     """
     description = network.architecture.blocks[index]
     inputs = [input_ for input_ in description.inputs if not input_.per_expert]
-    sums = {input_: Accumulator(columns_of(description, input_), network.device, peaks=True) for input_ in inputs}
+    sums = {}
+    for input_ in inputs:
+        columns = columns_of(description, input_)
+        stride = stride_for(sum(weights.lengths), columns) if coarse else 1
+        sums[input_] = Accumulator(columns, network.device, peaks=True, stride=stride)
     spill = new_spill(description, states) if description.experts else None
     kept: dict[Path, Tensor] = {}
     samples: list[int] = []

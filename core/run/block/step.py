@@ -81,7 +81,12 @@ class Step:
         self._token_weights = context.token_weights.with_costs(sensitivity.costs if refits else {})
         self._solver = BlockSolver(plan, index, self._weights, network.device, context.dtype, sensitivity.fishers)
         self._inputs = [input_ for input_ in self._description.inputs if self._solver.quantizes(input_)]
-        self._rounds_cache = context.plan.target.kv_cache != "auto"
+        self._observe = partial(
+            observe,
+            weights=self._token_weights,
+            cache=plan.target.kv_cache != "auto",
+            coarse=not plan.recipe.method.compensates,
+        )
         self._overflowed: set[Input] = set()
         self._held_out: HeldOutInputs | None = None
         self._down = self._description.down
@@ -136,9 +141,8 @@ class Step:
     ) -> Generator[Event, None, tuple[States, Observed]]:
         """The result also has the states less any samples that turned NaN."""
         network, block, findings = self._network, self._block, self._findings
-        observing = partial(observe, weights=self._token_weights, cache=self._rounds_cache, keeps=keeps)
         while True:
-            attempt = partial(observing, network, self._index, block, states, path)
+            attempt = partial(self._observe, network, self._index, block, states, path, keeps=keeps)
             observed = yield from self._rationing.over_samples(states.longest, attempt)
             layer = observed.broken and first_broken_layer(network, self._index, block, states, observed.broken[0])
             # By tokens, or one-token samples would outvote the real ones.

@@ -92,4 +92,4 @@ def test_the_heat_map_and_its_cells_show_each_layers_share_of_the_kl(desk, tmp_p
     desk.qtbot.mouseClick(
         heat, Qt.MouseButton.LeftButton, pos=heat.cell_rect(1, "mlp.experts.up_proj").center().toPoint()
     )
-    assert page.detail.kl.text() == "Its 4 experts make an estimated 8% of the KL."  # 4 x 2 of 20 x (1 + 2 + 2)
+    assert page.detail.kl.text() == "All 4 experts make an estimated 8% of the KL."  # 4 x 2 of 20 x (1 + 2 + 2)

@@ -15,7 +15,7 @@ from bitlathe.core.methods.hessian import damped, factor, pivots
 from bitlathe.core.methods.losses import Errors, Gauge
 from bitlathe.core.methods.quantizer import Quantizer
 from bitlathe.core.methods.solver import Solver
-from bitlathe.core.methods.statistics import Accumulator
+from bitlathe.core.methods.statistics import Accumulator, stride_for
 
 GRID = Quantizer(Numbers(4, 32, symmetric=False))
 grids = st.builds(Numbers, st.sampled_from([4, 8]), st.sampled_from([32, 64]), st.booleans())
@@ -52,6 +52,17 @@ def test_statistics_and_losses_equal_the_dense_computation():
     dense = output_error(weight, rounded, inputs) / output_error(weight, 0 * weight, inputs)
     errors = Errors.of(Gauge(statistics, inputs[None]).energies(weight, rounded, rounded.clone())[0].tolist())
     assert errors == pytest.approx([dense] * 4, rel=0.02)
+
+
+def test_a_stride_estimates_the_same_hessian_and_misses_no_peak():
+    _, inputs = problem(columns=32, tokens=30000)
+    sums = Accumulator(32, torch.device("cpu"), peaks=True, stride=stride_for(30000, 32))
+    for rows in inputs.split(1000):
+        sums.add(rows)
+    coarse, exact = sums.statistics(), measured(inputs)
+    assert 1e-3 < (coarse.moments - exact.moments).norm() / exact.moments.norm() < 0.05
+    assert coarse.peaks.equal(exact.peaks) and coarse.tokens == exact.tokens
+    assert stride_for(20000, 32) == stride_for(30000, 4096) == 1
 
 
 def test_stressed_rows_count_for_the_solver_and_not_for_the_reported_error():
