@@ -9,6 +9,7 @@ import sys
 from dataclasses import asdict, replace
 from datetime import date
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import report
@@ -37,6 +38,7 @@ def parse_arguments():
     add("--windows", type=int, default=32, help="scoring windows")
     add("--format", choices=["awq", "gptq", "compressed-tensors"], default="awq", help="for bitlathe's integer rows")
     add("--starter", action="store_true", help="calibrate bitlathe's rows on its starter text")
+    add("--seeds", type=int, nargs="+", default=[None], help="draw the samples of bitlathe's rows at random")
     add("--results", type=path, default=report.RESULTS, help="the docs follow the default file alone")
     arguments = parser.parse_args()
     for text in arguments.calibration, arguments.scoring:
@@ -69,11 +71,12 @@ def run_job(name, arguments):
             continue
         if row in PEERS and bool(PEERS[row].fp4_recipe) != (name == "fp4"):
             continue
-        for form in FP4_FORMATS if name == "fp4" and row in METHODS else [arguments.format]:
-            output = folder / (f"{row}-{form}" if row in METHODS else row)
+        forms = FP4_FORMATS if name == "fp4" else [arguments.format]
+        for form, seed in product(forms, arguments.seeds) if row in METHODS else [(None, None)]:
+            output = folder / "-".join(str(part) for part in (row, form, seed) if part is not None)
             shutil.rmtree(output, ignore_errors=True)
             try:
-                tool = partial(run_peer, runner) if row in PEERS else partial(run_bitlathe, runner, form)
+                tool = partial(run_peer, runner) if row in PEERS else partial(run_bitlathe, runner, form, seed)
                 figures = tool(row, output, arguments)
                 yield figures | runner.script(f"{row}-score", "score.py", output=output)[1] | common
             except ProcessFailed as failure:
@@ -103,7 +106,7 @@ def run_peer(runner, name, output, arguments):
     return {"tool": peer.title} | measured | answer
 
 
-def run_bitlathe(runner, form, method, output, arguments):
+def run_bitlathe(runner, form, seed, method, output, arguments):
     task, events = runner.task, runner.folder / f"{method}.jsonl"
     shutil.rmtree(f"{output}.work", ignore_errors=True)  # or an interrupted run would be resumed, and look fast
     events.unlink(missing_ok=True)
@@ -120,11 +123,13 @@ def run_bitlathe(runner, form, method, output, arguments):
     }
     command = [sys.executable, "-m", "bitlathe", "quantize", task["model"], "--no-eval"]
     command += [f"{flag}={value}" for flag, value in options.items()]
-    command += [] if arguments.starter else [f"--calibration={task['calibration']}", "--no-shuffle"]
+    command += [] if arguments.starter else [f"--calibration={task['calibration']}"]
+    command += [f"--seed={seed}"] if seed is not None else ["--no-shuffle"] * (not arguments.starter)
     measured = runner.measure(method, command)
     on_gpu = task["device"] != "cpu"
     peak = max(json.loads(line).get("memory_bytes", 0) for line in events.read_bytes().splitlines())
     variations = [f"{form} format"] * (form != "awq") + ["starter text"] * arguments.starter
+    variations += [f"seed {seed}"] * (seed is not None)
     return measured | {
         "tool": ", ".join([f"bitlathe {method}", *variations]),
         "blocks_seconds": measured["wall_seconds" if on_gpu else "cpu_seconds"],  # unlike a peer's, start-up included

@@ -67,6 +67,7 @@ def table(setting, rows):
     columns = {
         "Tool": figure("tool", ""),
         "KL": figure("kl", ".4f"),
+        "Worst window": figure("worst_window_kl", ".3f"),
         "Perplexity": figure("perplexity", "#.4g"),
         "Quantized": figure("quantized_share", ".0%"),
         "CPU s": figure("cpu_seconds", ".0f"),

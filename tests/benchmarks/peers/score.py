@@ -38,8 +38,10 @@ def main():
     export, share = load_export(Path(TASK.output))
     export.to(TASK.device)
     held_out = windows(TASK.model, TASK.scoring, TASK.windows, TASK.seq_len).to(TASK.device)
-    kl, top1, loss, source_loss = torch.stack([compare(source, export, window) for window in held_out]).mean(0)
+    by_window = torch.stack([compare(source, export, window) for window in held_out])  # [windows, 4]
+    kl, top1, loss, source_loss = by_window.mean(0)
     figures = {"kl": kl, "top1": top1, "perplexity": loss.exp(), "source_perplexity": source_loss.exp()}
+    figures["worst_window_kl"] = by_window[:, 0].max()
     answer(**{name: round(float(value), 5) for name, value in figures.items()}, quantized_share=round(share, 4))
 
 
