@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+SAMPLES_FOR_A_MADE_UP = 8  # a refit adds samples of random tokens, or it would suit its own kind of text alone
+
 
 @dataclass(frozen=True)
 class Method:
@@ -10,6 +12,7 @@ class Method:
     scales: bool = False  # AWQ's channel scales
     compensates: bool = False  # GPTQ's error feedback
     refits: bool = False  # takes a backward pass, and fits each linear to the quantized model's own inputs
+    stages: int = 8  # of a solve that has a G. Rows within one are rounded together, and cannot make up for one another
 
     @property
     def needs_data(self) -> bool:
@@ -23,6 +26,6 @@ METHODS = {
         Method("awq", "AWQ", scales=True),
         Method("gptq", "GPTQ", compensates=True),
         Method("awq+gptq", "AWQ + GPTQ", scales=True, compensates=True),
-        Method("best", "Best", scales=True, compensates=True, refits=True),
+        Method("best", "Best", scales=True, compensates=True, refits=True, stages=16),
     )
 }

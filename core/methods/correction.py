@@ -6,7 +6,7 @@ from torch import Tensor
 from bitlathe.core.methods.hessian import diagonal
 from bitlathe.core.methods.statistics import Drift, Statistics
 
-STRENGTH = 0.7  # a full correction fits the calibration text at the cost of other text
+OUTPUT_STRENGTH = 0.85  # in full, correcting the residual stream fits the calibration text at the cost of other text
 LONGEST_DRIFT = 3.0  # times the median token's
 
 
@@ -28,4 +28,5 @@ def corrections(statistics: Statistics, drift: Drift, hessian: Tensor) -> Tensor
     share = chance.square().sum(1) / found.square().sum(1).clamp(min=1e-30)
     belief: Tensor = (1 - (1 + doubt) * share).clamp(0, 1)
     fitted: Tensor = torch.linalg.solve_triangular(lower.mT, found, upper=True).mT
-    return fitted.mul_(STRENGTH * belief[..., None] * (failures == 0)[:, None, None]).nan_to_num_(0, 0, 0)
+    belief *= OUTPUT_STRENGTH if drift.of_output else 1
+    return fitted.mul_(belief[..., None] * (failures == 0)[:, None, None]).nan_to_num_(0, 0, 0)

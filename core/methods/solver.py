@@ -29,7 +29,8 @@ class Solver:
     def solve(self, weight: Tensor, quantizer: Quantizer, tiles: Sequence[Tensor] = (), band: int = 0) -> Rounded:
         """The batch on its grid: in stages if the `tiles` of a G are given, or else `band` rows at a time."""
         if tiles and self.factor:
-            return in_stages(weight, tiles, lambda targets, rows: self._one_sided(targets, quantizer.rows(rows)))
+            count = self._method.stages
+            return in_stages(weight, tiles, count, lambda targets, rows: self._one_sided(targets, quantizer.rows(rows)))
         bands = (slice(start, start + band) for start in range(0, weight.shape[1], band)) if band else [slice(None)]
         return Rounded.joined([self._one_sided(weight[:, rows], quantizer.rows(rows)) for rows in bands])
 

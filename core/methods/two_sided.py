@@ -8,11 +8,11 @@ from torch import Tensor
 from bitlathe.core.methods.hessian import factor
 from bitlathe.core.methods.quantizer import Rounded
 
-STAGES = 16  # rows within a stage are rounded together, and cannot make up for one another
 
-
-def in_stages(weight: Tensor, tiles: Sequence[Tensor], solve: Callable[[Tensor, Tensor], Rounded]) -> Rounded:
-    """Round weight [batch, rows, columns] in stages, the rows that matter most first.
+def in_stages(
+    weight: Tensor, tiles: Sequence[Tensor], count: int, solve: Callable[[Tensor, Tensor], Rounded]
+) -> Rounded:
+    """Round weight [batch, rows, columns] in `count` stages, the rows that matter most first.
 
     `tiles` lie along the diagonal of G, which the batch shares. `solve` is given a stage's targets, and their rows.
     """
@@ -22,10 +22,10 @@ def in_stages(weight: Tensor, tiles: Sequence[Tensor], solve: Callable[[Tensor, 
         plans.append((factored.order[0] + first, factored.coupling[0]))
         first += len(tile)
     misses, stages, order = torch.empty_like(weight), [], []
-    for stage in range(STAGES):
+    for stage in range(count):
         rows, shifts = [], []
         for ranked, coupling in plans:
-            here = slice(len(ranked) * stage // STAGES, len(ranked) * (stage + 1) // STAGES)
+            here = slice(len(ranked) * stage // count, len(ranked) * (stage + 1) // count)
             # The shift that zeroes this stage's terms in the factor's sum of squares.
             shares = torch.linalg.solve_triangular(
                 coupling[here, here], coupling[here, : here.start], upper=False, unitriangular=True

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -23,6 +24,10 @@ Pass = Callable[[Tensor], Tensor]
 class _Reached(Exception):
     def __init__(self, input_: Tensor) -> None:
         self.input = input_
+
+
+def _stop(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+    raise _Reached(arguments[0])
 
 
 class Network(ABC):
@@ -56,16 +61,24 @@ class Network(ABC):
     def module_path(self, name: str) -> str:
         """Where a name of the export's block is in transformers' block."""
 
+    def module_of(self, block: nn.Module, linear: str) -> nn.Module:
+        return block.get_submodule(self.module_path(f"{linear}.weight").removesuffix(".weight"))
+
+    def run_until(self, index: int, block: nn.Module, hidden: Tensor, last: nn.Module | None) -> Tensor:
+        """What `last` is given within the block; if it is None or never called, the block's output."""
+        try:
+            with last.register_forward_pre_hook(_stop) if last is not None else nullcontext():
+                return self.run_block(index, block, hidden)
+        except _Reached as reached:
+            return reached.input
+
     def head_input(self, weights: Weights) -> Pass:
         """From the last block's output to what the head's matrix reads, [batch, length, hidden]."""
         head = self.head(weights)
 
-        def stop(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-            raise _Reached(arguments[0])
-
         def reach(hidden: Tensor) -> Tensor:
             try:
-                with self._model.get_output_embeddings().register_forward_pre_hook(stop):
+                with self._model.get_output_embeddings().register_forward_pre_hook(_stop):
                     head(hidden)
             except _Reached as reached:
                 return reached.input

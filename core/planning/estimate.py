@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bitlathe.core.events import Finding
+from bitlathe.core.methods.catalog import SAMPLES_FOR_A_MADE_UP
 from bitlathe.core.models.description import Block, Linear
 from bitlathe.core.planning.footprint import FLOAT32, PLAIN
 from bitlathe.core.planning.plan import Plan
@@ -106,9 +107,11 @@ def _block_bytes(plan: Plan, block: Block, machine: Machine) -> int:
     ]
     hessians = [FLOAT32 * columns**2 if calibrated else 0 for _, columns in shapes]
     work = [sum(hessians) + _activations(plan, block, machine)] if calibrated else []
-    for (rows, columns), hessian in zip(shapes, hessians, strict=True):
-        solving = hessian + FLOAT32 * rows * columns + min(room, rows * row_work(columns))
-        work.append(sum(hessians) + (copies - 1) * hessian + max(FACTOR_COPIES * hessian, solving))
+    bands = [min(room, rows * row_work(columns)) for rows, columns in shapes]
+    kept = 0 if machine.card else max(bands, default=0)  # glibc keeps a band's memory, and cannot reuse it for an H
+    for (rows, columns), hessian, band in zip(shapes, hessians, bands, strict=True):
+        solving = hessian + FLOAT32 * rows * columns + band
+        work.append(sum(hessians) + (copies - 1) * hessian + max(FACTOR_COPIES * hessian + kept, solving))
     if down := block.down:
         work.append(expert_work(down) * min(down.count, max(1, room // expert_work(down))))
     return int(weights) + max(work, default=0)
@@ -145,7 +148,8 @@ def _disk(plan: Plan) -> int:
     width = architecture.config.size("hidden_size")  # of a token's row between blocks
     if derivation := architecture.derivation:
         width = sum(derivation.passing.widths(sampling.seq_len))
-    refits = plan.recipe.method.refits
+    if refits := plan.recipe.method.refits:
+        tokens += sampling.samples // SAMPLES_FOR_A_MADE_UP * sampling.seq_len
 
     def row(block: Block) -> int:
         """The states before and after it; what a refit keeps of each input; and the routed tokens."""

@@ -1,13 +1,18 @@
 """Measuring for a size: a backward pass, and then one more way forward that predicts each layer's KL at each width."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
+from typing import TypeVar
+
+from torch import Tensor
 
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Event, Finding, Phase
+from bitlathe.core.models.description import Input
 from bitlathe.core.models.states import States, embedded
 from bitlathe.core.planning.estimate import MEASURED_LENGTH, MEASURED_TOKENS
 from bitlathe.core.planning.measurements import MEASUREMENTS_NAME, KlEstimate, Measurements, beside, read_measurements
@@ -26,6 +31,8 @@ from bitlathe.core.system.disk import flush_to_disk, write_atomically
 from bitlathe.core.system.ranks import Ranks
 
 LAPS = 3  # through the blocks
+DEAREST = 4  # times the mean: the most that a token counts, or a few would make up all of H
+T = TypeVar("T")
 Earlier = tuple[Path, Measurements] | None  # and where they were found
 
 
@@ -70,16 +77,29 @@ def measurements_for(prepared: Prepared, work: WorkFolder, earlier: Earlier) -> 
 
 
 def _none_yet(prepared: Prepared) -> Measurements:
-    return Measurements(model=prepared.checkpoint.fingerprint(), calibration=digest(prepared.samples), blocks=[])
+    return Measurements(
+        model=prepared.checkpoint.fingerprint(), calibration=digest(prepared.texts.for_any_method), blocks=[]
+    )
 
 
-def _some_of(samples: Sequence[list[int]]) -> list[list[int]]:
-    cut = [ids[:MEASURED_LENGTH] for ids in with_context(samples)]
+def _some_of(samples: Sequence[list[T]]) -> list[list[T]]:
+    cut = [each[:MEASURED_LENGTH] for each in samples]
     return cut[:: math.ceil(sum(map(len, cut)) / MEASURED_TOKENS)]
 
 
+def _token_weights(prepared: Prepared, costs: Mapping[Input, Tensor]) -> TokenWeights:
+    """For the samples that are measured. Unweighted, a sink's huge and cheap inputs would hide all the others in H."""
+    samples = with_context(prepared.samples)
+    if prepared.plan.recipe.method.refits:  # its backward pass took them all
+        numbers = iter(range(sum(map(len, samples))))
+        places = [*chain(*_some_of([[*islice(numbers, len(ids))] for ids in samples]))]
+        costs = {input_: each[places] for input_, each in costs.items()}
+    capped = {input_: each.clamp(max=DEAREST * each.mean()) for input_, each in costs.items()}
+    return TokenWeights.expected(_some_of(samples)).with_costs(capped, power=1)
+
+
 def _measure(prepared: Prepared, work: WorkFolder) -> Generator[Event, None, Measurements]:
-    network, few = prepared.network, _some_of(prepared.samples)
+    network, few = prepared.network, _some_of(with_context(prepared.samples))
     count, folder = len(prepared.plan.source.blocks), work.path / MEASURING_NAME
     samples = with_context(prepared.samples) if prepared.plan.recipe.method.refits else few
     yield from BackwardPass(prepared, samples, Ranks(), work, work.path).run(0, work.progress.batching, LAPS)
@@ -122,10 +142,10 @@ def _estimates(
     weights = network.on_device(index, reader.take().weights)
     block = network.build_block(index, weights)
     rationing = Rationing(batching, BlockFindings(network.architecture.block_path(index), index), Ranks(), [weights])
-    observing = partial(observe, network, index, block, weights=TokenWeights.expected(_some_of(prepared.samples)))
+    found = Sensitivity.read(network.architecture.blocks[index], sensitivity_path(work.path, index))
+    observing = partial(observe, network, index, block, weights=_token_weights(prepared, found.costs), weighted=True)
     observed = yield from rationing.over_samples(states.longest, partial(observing, states, path))
     if observed.broken:  # they stay in the file, so that its lengths need not be saved. The run itself reports them
         sound = partial(observing, states.without(observed.broken), states.path.with_suffix(".sound"))
         observed = yield from rationing.over_samples(states.longest, sound)
-    fishers = Sensitivity.read(network.architecture.blocks[index], sensitivity_path(work.path, index)).fishers
-    return (yield from Predictor(network, index, weights, fishers).estimates(block, observed, rationing))
+    return (yield from Predictor(network, index, weights, found.fishers).estimates(block, observed, rationing))

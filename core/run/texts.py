@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bitlathe.core.calibration.first_tokens import first_token_samples
 from bitlathe.core.calibration.held_out import CHAT_LENGTH, Row, eval_contents, held_out_samples, rows_of
+from bitlathe.core.calibration.made_up import made_up_samples
 from bitlathe.core.calibration.samples import Samples, draw_samples
 from bitlathe.core.calibration.tally import Tally
 from bitlathe.core.calibration.tokens import Encoder
@@ -14,6 +16,7 @@ from bitlathe.core.errors import Refused
 from bitlathe.core.evaluation.assessment import Decode
 from bitlathe.core.evaluation.windows import Text, scoring_windows
 from bitlathe.core.events import Finding
+from bitlathe.core.methods.catalog import SAMPLES_FOR_A_MADE_UP
 from bitlathe.core.models.adapter import Adapter
 from bitlathe.core.models.architecture import Architecture
 from bitlathe.core.planning.recipe import Recipe
@@ -30,10 +33,16 @@ UNUSED_TOKENS, EVAL_DATA_TOKENS = 8192, 32768  # about how many are run of the u
 class Texts:
     """Samples are longest first."""
 
-    samples: list[list[int]] = field(default_factory=list)  # none where the method needs no data
+    for_any_method: list[list[int]] = field(default_factory=list)  # none where the run needs no data
+    made_up: list[list[int]] = field(default_factory=list)
     held_out: list[list[int]] = field(default_factory=list)
     scoring: list[Text] = field(default_factory=list)  # general text, and then perhaps the user's own
     decode: Decode = str
+
+    @cached_property
+    def samples(self) -> list[list[int]]:
+        """All that the run is calibrated on."""
+        return sorted([*self.for_any_method, *self.made_up], key=len, reverse=True)
 
     @property
     def all_samples(self) -> list[list[int]]:
@@ -47,18 +56,23 @@ def read_texts(job: Job, model: Architecture, folder: Path, adapter: Adapter | N
     tokenizer = source_tokenizer(folder, adapter, job.trust_tokenizer_code)
     longest = model.config.size("max_position_embeddings", max(job.seq_len, CHAT_LENGTH))
     samples: list[list[int]] = []
+    made_up: list[list[int]] = []
     drawn, findings = (draw_samples(job, tokenizer), []) if calibrated else _draw_only_to_measure(job, tokenizer)
     if calibrated and drawn:
         samples = sorted(drawn.ids, key=len, reverse=True)
         findings += [*drawn.findings, *_too_long(longest, len(samples[0]))]
+        vocabulary = model.config.size("vocab_size")
+        if Recipe(job).method.refits:
+            some = samples[SAMPLES_FOR_A_MADE_UP - 1 :: SAMPLES_FOR_A_MADE_UP]
+            made_up = made_up_samples(map(len, some), tokenizer, vocabulary)
         if any(block.experts for block in model.blocks):
-            samples += first_token_samples(samples, tokenizer, model.config.size("vocab_size"))
+            samples += first_token_samples(samples, tokenizer, vocabulary)
     encoder = Encoder(tokenizer, Tally(), job.chat_template)
     unused = rows_of(drawn.unused if drawn else (), encoder, longest, UNUSED_TOKENS)
     has_text = calibrated or job.calibration or job.eval
     held_out = held_out_samples(unused, encoder, min(job.seq_len, longest)) if has_text else []
     if not job.eval:
-        return Texts(samples, held_out), findings
+        return Texts(samples, made_up, held_out), findings
     scoring = [scoring_windows(None, tokenizer, model)]
     if job.eval_data:
         rows, remarks = _eval_rows(job, tokenizer, longest, drawn.used if drawn and calibrated else set())
@@ -70,7 +84,7 @@ def read_texts(job: Job, model: Architecture, folder: Path, adapter: Adapter | N
         message = "Calibration used all of your data, so the export is scored on general text alone."
         advice = "To score it on your own task too, give other rows as --eval-data."
         findings.append(_unscored(message, advice))
-    return Texts(samples, held_out, scoring, tokenizer.decode), findings
+    return Texts(samples, made_up, held_out, scoring, tokenizer.decode), findings
 
 
 def _draw_only_to_measure(job: Job, tokenizer: "PreTrainedTokenizerBase") -> tuple[Samples | None, list[Finding]]:

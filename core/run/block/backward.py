@@ -67,9 +67,8 @@ class Backward:
     def _listen(self, hooks: ExitStack, batch: Batch, costs: dict[str, Tensor]) -> Callable[[], None]:
         """Hook every linear, so that the way back fills in its tokens' `costs`. What is returned completes them."""
         for linear in (each for each in self._description.linears if not each.routed):
-            path = self._network.module_path(f"{linear.name}.weight").removesuffix(".weight")
             hook = partial(self._on_linear, linear.name, batch, costs)
-            hooks.enter_context(self._block.get_submodule(path).register_forward_hook(hook))
+            hooks.enter_context(self._network.module_of(self._block, linear.name).register_forward_hook(hook))
         if not self._description.experts:
             return lambda: None
         module, taps = routed_experts(self._network, self._index, self._block), _ExpertTaps()

@@ -53,6 +53,10 @@ class BlockFindings:
         message = f"This input's H could be factored only with {extra:g} more damping."
         return self._finding("gptq-damping", "info", name, message, MORE_DATA)
 
+    def attention_not_differentiable(self, name: str) -> Finding:
+        message = "This model's attention has no gradients, so its queries and keys are rounded row by row."
+        return self._finding("no-gradients", "info", name, message)
+
     def starved_experts(self, name: str, counts: Sequence[int], columns: int) -> Finding:
         starved = [f"{expert} ({count})" for expert, count in enumerate(counts) if count < columns]
         shown = ", ".join(starved[:8]) + (" and more" if len(starved) > 8 else "")

@@ -42,11 +42,13 @@ def observe(
     weights: TokenWeights,
     cache: bool = False,
     coarse: bool = False,
+    weighted: bool = False,
     keeps: Mapping[Path, nn.Module] = {},
 ) -> Observed:
     """Run `states` through the block in micro-batches of `tokens`, writing the output to `path`.
 
     What each module of `keeps` reads is written too. If `coarse`, H may rest on some of the tokens.
+    Unless it is `weighted`, a dense H takes only the first tokens' `weights`.
     """
     description = network.architecture.blocks[index]
     inputs = [input_ for input_ in description.inputs if not input_.per_expert]
@@ -69,7 +71,7 @@ def observe(
         return keys, values
 
     def note_input(input_: Input, _module: nn.Module, given: Sequence[Tensor]) -> None:
-        sums[input_].add(batch.real(given[0]))
+        sums[input_].add(batch.real(given[0]), weights.of(description, input_, states, batch) if weighted else None)
         if (extra := weights.of_firsts(description, input_, states, batch)) is not None:
             sums[input_].stress(batch.firsts(given[0]), extra)
 

@@ -1,7 +1,7 @@
 """The `best` method's further passes: fit each linear, on the quantized model's inputs, to the original's outputs."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,10 +16,6 @@ from bitlathe.core.models.states import Batch, States
 from bitlathe.core.run.block.observe import columns_of, new_spill, reader_of, routed_experts
 from bitlathe.core.run.block.routing import Spill, Spilling
 from bitlathe.core.run.block.token_weights import TokenWeights, enters_attention
-
-
-class _FarEnough(Exception):
-    """The rest of the block is not needed."""
 
 
 class _Silent(nn.Module):
@@ -145,13 +141,4 @@ class Comparison:
         return next(norms, None)
 
     def _until(self, last: nn.Module | None, block: nn.Module, batch: Batch) -> Tensor:
-        """The input of `last`, or with None the block's output."""
-        reached: list[Tensor] = []
-
-        def stop(_module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            reached.append(inputs[0])
-            raise _FarEnough
-
-        with nullcontext() if last is None else last.register_forward_pre_hook(stop), suppress(_FarEnough):
-            reached.append(self.network.run_block(self.index, block, batch.hidden))
-        return batch.real(reached[0])
+        return batch.real(self.network.run_until(self.index, block, batch.hidden, last))

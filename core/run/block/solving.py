@@ -60,6 +60,7 @@ class BlockSolver:
         self._shared: set[str] = set()
         self._input_peaks: dict[str, Tensor] = {}  # of the modules whose scheme has a calibrated scale
         self._cache_peaks: list[Tensor] = []
+        self.probed: Mapping[str, Sequence[Tensor]] = {}  # tiles of G, for a method that takes no backward pass
         self.quantized: dict[str, QuantizedWeight] = {}
 
     @property
@@ -236,9 +237,9 @@ class BlockSolver:
         units = [[parts[name] for name in unit] for _, unit in groupby(parts, lambda name: self._linears[name].unit)]
         quantizer = Quantizer.of(first.numbers, units)
         tiles = []
-        for each in problems.values():
-            if self._method.refits and each.fisher:
-                tiles += self._scaled.output_hessian(each.modules[0], each.fisher.tiles)
+        for name, each in problems.items():
+            known = each.fisher.tiles if self._method.refits and each.fisher else self.probed.get(name, ())
+            tiles += self._scaled.output_hessian(each.modules[0], known)
         solved = solver.solve(weight, quantizer, tiles, band)
         return {name: Solution.on_grid(solved.rows(rows), quantizer.rows(rows)) for name, rows in places.items()}
 

@@ -18,6 +18,7 @@ from bitlathe.core.models.network import Network
 from bitlathe.core.models.states import States, Streams, advanced
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.project.workfolder import Batching
+from bitlathe.core.run.block.attention_probe import probe_attention, probed_linears
 from bitlathe.core.run.block.findings import BlockFindings
 from bitlathe.core.run.block.held_out import HeldOutInputs
 from bitlathe.core.run.block.memory import Rationing
@@ -81,11 +82,13 @@ class Step:
         self._token_weights = context.token_weights.with_costs(sensitivity.costs if refits else {})
         self._solver = BlockSolver(plan, index, self._weights, network.device, context.dtype, sensitivity.fishers)
         self._inputs = [input_ for input_ in self._description.inputs if self._solver.quantizes(input_)]
+        probes = plan.recipe.method.compensates and not refits and not plan.scheme.format.mixed
+        self._probed = probed_linears(self._description, self._inputs) if probes else []
         self._observe = partial(
             observe,
             weights=self._token_weights,
             cache=plan.target.kv_cache != "auto",
-            coarse=not plan.recipe.method.compensates,
+            coarse=refits or not plan.recipe.method.compensates,  # a refit measures H again
         )
         self._overflowed: set[Input] = set()
         self._held_out: HeldOutInputs | None = None
@@ -124,6 +127,9 @@ class Step:
             if streams.refits:
                 yield from self._refit(comparison, streams, statistics, routed)
             else:
+                if self._probed:
+                    probe = self._network, self._index, self._block, states, self._probed, self._rationing
+                    self._solver.probed = yield from probe_attention(*probe)
                 yield from self._solve(self._inputs, statistics, self._block, routed)
         yield from self._ranks.merged(self._fallbacks.new(self._network.device))
         self._solver.share(self._ranks, leader_only=True)

@@ -28,11 +28,11 @@ class TokenWeights:
     def expected(samples: Sequence[Sequence[int]]) -> "TokenWeights":
         return TokenWeights([*map(len, samples)], first_token_weights(samples))
 
-    def with_costs(self, costs: Mapping[Input, Tensor]) -> "TokenWeights":
+    def with_costs(self, costs: Mapping[Input, Tensor], power: float = TEMPER) -> "TokenWeights":
         """One-token samples come last, have no measured costs, and keep their weights."""
         measured = {}
         for input_, each in costs.items():
-            weights = each.double().pow(TEMPER)
+            weights = each.double().pow(power)
             if (mean := weights.mean()) > 0:
                 count = bisect_right([*accumulate(self.lengths)], len(each))
                 measured[input_] = (weights / mean).float().split([*self.lengths[:count]])

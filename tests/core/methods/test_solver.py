@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +11,7 @@ from bitlathe.core.formats.fp8 import BY_BLOCK, BY_ROW, BY_TENSOR
 from bitlathe.core.formats.numbers import WHOLE, Numbers
 from bitlathe.core.methods.awq import RoundedInputs, curve, search_scales
 from bitlathe.core.methods.catalog import METHODS
-from bitlathe.core.methods.correction import STRENGTH, corrections, tamed
+from bitlathe.core.methods.correction import OUTPUT_STRENGTH, corrections, tamed
 from bitlathe.core.methods.grids import round_to_nearest
 from bitlathe.core.methods.hessian import damped, factor, pivots
 from bitlathe.core.methods.losses import Errors, Gauge
@@ -149,8 +151,10 @@ def test_a_drift_is_corrected_where_the_input_explains_it_and_not_where_it_is_no
     inputs, cause = torch.randn(4000, 64), torch.randn(8, 64)
     statistics = measured(inputs, torch.cat([inputs @ cause.T, 8 * torch.randn(4000, 8)], 1))
     fitted = corrections(statistics, statistics.drift, damped(statistics))[0]
-    assert (fitted[:8] - STRENGTH * cause).norm() < 0.1 * (STRENGTH * cause).norm()
+    assert (fitted[:8] - cause).norm() < 0.1 * cause.norm()
     assert fitted[8:].norm() < 0.03 * fitted[:8].norm()
+    in_residual = corrections(statistics, replace(statistics.drift, of_output=True), damped(statistics))[0]
+    torch.testing.assert_close(in_residual, OUTPUT_STRENGTH * fitted)
 
 
 def test_a_few_huge_drifts_do_not_spoil_the_correction():
@@ -161,9 +165,9 @@ def test_a_few_huge_drifts_do_not_spoil_the_correction():
 
     def miss(drift):
         statistics = measured(inputs, drift)
-        return (corrections(statistics, statistics.drift, damped(statistics))[0] - STRENGTH * cause).norm()
+        return (corrections(statistics, statistics.drift, damped(statistics))[0] - cause).norm()
 
-    assert miss(tamed(drift)) < 0.1 * (STRENGTH * cause).norm() < miss(drift)
+    assert miss(tamed(drift)) < 0.1 * cause.norm() < miss(drift)
 
 
 FLOAT_AND_ROW_GRIDS = [NV_GROUPS, Numbers(8, WHOLE), BY_TENSOR, BY_ROW, BY_BLOCK]

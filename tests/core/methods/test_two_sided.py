@@ -39,21 +39,21 @@ def test_each_stage_starts_from_the_dense_optimum_for_the_rows_that_are_left():
         targets.append(target[0])
         return round_to_nearest(target, GRID)
 
-    error = (two_sided.in_stages(weight, [tile], solve).dequantize() - weight)[0].double()
+    error = (two_sided.in_stages(weight, [tile], 16, solve).dequantize() - weight)[0].double()
     order, done, tile = tile.diagonal().argsort(descending=True), 0, tile.double()
     for target in targets:
         fixed, free = order[:done], order[done:]
         optimum = weight[0, free] - torch.linalg.solve(tile[free][:, free], tile[free][:, fixed] @ error[fixed])
         torch.testing.assert_close(target, optimum[: len(target)].float(), atol=1e-3, rtol=1e-3)
         done += len(target)
-    assert done == 48 and len(targets) == two_sided.STAGES
+    assert done == 48 and len(targets) == 16
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(0, 1000))
 def test_rows_that_do_not_interact_are_rounded_as_they_are_alone(sizes, seed):
     torch.manual_seed(seed)
     weight, tiles = torch.randn(1, sum(sizes), 32), [torch.rand(size).add(0.1).diag() for size in sizes]
-    solved = two_sided.in_stages(weight, tiles, lambda rows, _: round_to_nearest(rows, GRID))
+    solved = two_sided.in_stages(weight, tiles, 8, lambda rows, _: round_to_nearest(rows, GRID))
     assert solved.dequantize().equal(round_to_nearest(weight, GRID).dequantize())
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -93,6 +94,25 @@ def test_other_families_fit_a_size_and_run(shared_model, tmp_path, family):
     decoder = Decoder(export, torch.device("cpu"), torch.float32)
     logits = decoder.next_logits(ids[0].tolist(), decoder.new_cache())
     assert torch.allclose(logits, streamed_logits(export, ids)[0, -1], atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["gptq", "best"])
+def test_a_sinks_huge_input_does_not_hide_what_the_other_columns_cost(tmp_path, method):
+    def with_sink(size, tensors):
+        """Channel 0 tells BOS from the other tokens, and wakes neuron 0."""
+        tensors["model.embed_tokens.weight"][:, 0] = tensors["model.layers.0.self_attn.o_proj.weight"][0] = 0
+        tensors["model.embed_tokens.weight"][1, 0] = tensors["model.embed_tokens.weight"].max()
+        for name in ("gate", "up"):
+            row = tensors[f"model.layers.0.mlp.{name}_proj.weight"][0]
+            row[:], row[0] = 0, size
+
+    costs = []
+    for size in (0, 30):
+        source = edit_weights(tiny_model(tmp_path / f"model-{size}", "llama"), partial(with_sink, size))
+        run_small(source, tmp_path / f"{size}", **EXL2, samples=32, method=method)
+        estimate = read_measurements(tmp_path / f"{size}").blocks[0]["mlp.down_proj"]
+        costs.append(estimate.kl[WIDTHS.index(4)] * sum(estimate.shares[1:]))
+    assert 0.5 < costs[1] / costs[0] < 2, costs
 
 
 def test_the_measurements_predict_the_real_loss(first, tmp_path):
