@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.core.methods.grids import clipped_by_importance
-from bitlathe.core.methods.hessian import Factor, pick
+from bitlathe.core.methods.hessian import Factor, pick, transposed
 from bitlathe.core.methods.quantizer import Quantizer, Rounded
 from bitlathe.kernels.sweep import sweep
 
@@ -21,7 +21,7 @@ GPU_RUN, GPU_BAND = 64, 2048
 def gptq(weight: Tensor, factor: Factor, quantizer: Quantizer) -> Rounded:
     """weight is float32 [batch, rows, columns]."""
     scales, zeros = clipped_by_importance(weight, factor.importance, quantizer)
-    columns = pick(weight.mT.contiguous(), factor.order)
+    columns = pick(transposed(weight), factor.order)
     by_group = [each.mT.contiguous() for each in (scales, zeros) if each is not None]
     groups, bits = factor.order // quantizer.span(weight.shape[-1]), quantizer.numbers.bits
     width = GPU_BAND if weight.is_cuda else CPU_BAND
@@ -34,7 +34,7 @@ def gptq(weight: Tensor, factor: Factor, quantizer: Quantizer) -> Rounded:
     columns -= misses
     del misses
     columns = pick(columns, factor.order.argsort())  # one step at a time, as each makes a copy
-    columns = columns.mT.contiguous()
+    columns = transposed(columns)
     return quantizer.rounded(columns, scales, zeros)
 
 

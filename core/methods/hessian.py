@@ -46,6 +46,16 @@ def pick(matrices: Tensor, rows: Tensor) -> Tensor:
     return matrices.flatten(0, 1).index_select(0, flat.flatten()).view(*rows.shape, -1)
 
 
+def transposed(matrices: Tensor) -> Tensor:
+    """[batch, n, m] -> a contiguous [batch, m, n]. A CPU transposes only a lone matrix in tiles that suit its cache."""
+    if matrices.is_cuda:
+        return matrices.mT.contiguous()
+    result = matrices.new_empty(matrices.mT.shape)
+    for each, matrix in zip(result, matrices, strict=True):
+        each.copy_(matrix.T)
+    return result
+
+
 def _reorder(matrices: Tensor, order: Tensor) -> Tensor:
     """Put rows and columns of each matrix [batch, n, n] in that entry's order [batch, n], in place."""
     return torch.gather(pick(matrices, order), 2, order[:, None].expand_as(matrices), out=matrices)

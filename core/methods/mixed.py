@@ -6,7 +6,7 @@ from torch import Tensor
 from bitlathe.core.formats.exl2.layout import GROUP, WIDTHS, Mix
 from bitlathe.core.formats.exl2.packing import SCALE_STEPS
 from bitlathe.core.formats.exl2.weights import MixedWeight, coded_scales
-from bitlathe.core.methods.hessian import Factor, pick
+from bitlathe.core.methods.hessian import Factor, pick, transposed
 from bitlathe.kernels.rounding import SMALLEST_SCALE
 from bitlathe.kernels.score import score_grids
 from bitlathe.kernels.sweep import sweep
@@ -16,7 +16,7 @@ SCALE_CODES = 16
 
 def solve_mixed(weight: Tensor, factor: Factor, mix: Mix) -> list[MixedWeight]:
     """weight is float32 [batch, rows, columns]. A batch shares one choice of which groups get which width."""
-    columns = pick(weight.mT.contiguous(), factor.order)
+    columns = pick(transposed(weight), factor.order)
     peaks = columns.abs().unflatten(1, (-1, GROUP)).amax(2)
     costs = (peaks.square().sum(-1) * in_groups(factor).sum(-1)).sum(0)
     rising = [width for width, count in zip(WIDTHS, mix, strict=True) for _ in range(count)]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bitlathe.core.methods.gptq import swept
 from bitlathe.core.methods.grids import WIDEST, Grids, best_grids, candidate_grids, joined_grids
-from bitlathe.core.methods.hessian import Factor, pick
+from bitlathe.core.methods.hessian import Factor, pick, transposed
 from bitlathe.core.methods.quantizer import Quantizer, Rounded
 
 CPU_TRIALS = 1 << 20  # weights times candidates at once, so that they stay in the cache
@@ -28,7 +28,7 @@ def gptq_by_trials(weight: Tensor, factor: Factor, quantizer: Quantizer) -> Roun
 
 
 def _solve(weight: Tensor, factor: Factor, quantizer: Quantizer) -> Rounded:
-    columns, costs = pick(weight.mT.contiguous(), factor.order), factor.importance.gather(1, factor.order)
+    columns, costs = pick(transposed(weight), factor.order), factor.importance.gather(1, factor.order)
     misses, chosen = torch.empty_like(columns), []
     for start in range(0, columns.shape[1], factor.span):
         group = slice(start, start + factor.span)
@@ -38,7 +38,7 @@ def _solve(weight: Tensor, factor: Factor, quantizer: Quantizer) -> Rounded:
         chosen.append(grids)
     places = factor.order[:, :: factor.span].argsort()[:, None].expand(-1, weight.shape[1], -1)
     scales, zeros = joined_grids(chosen)
-    solved = pick(columns.sub_(misses), factor.order.argsort()).mT.contiguous()
+    solved = transposed(pick(columns.sub_(misses), factor.order.argsort()))
     return quantizer.rounded(solved, scales.gather(2, places), None if zeros is None else zeros.gather(2, places))
 
 
