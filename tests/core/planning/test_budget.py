@@ -61,13 +61,15 @@ def test_memory_follows_the_block_and_disk_the_samples():
     assert estimated(2, samples=8, seq_len=512)[0] == memory > estimated(method="rtn")[0]
     assert scratch == 2 * (128 * 512 * 4096 * 2)
     assert estimated(method="rtn")[1] == 0
-    best_memory, best_scratch = estimated(samples=128, seq_len=512, method="best")
-    assert best_scratch + 6e9 > 32 * (128 * 512 * 4096 * 2) > best_scratch  # each block's input, less the export
+    best_memory, best_scratch = estimated(samples=128, seq_len=512, method="best")  # which adds 16 samples
+    # Each block's input and eight more copies, less the export.
+    assert best_scratch + 6e9 > (32 + 8) * (144 * 512 * 4096 * 2) > best_scratch
     assert best_memory > memory
 
 
 def test_the_memory_of_best_grows_with_the_square_of_the_sample_length():
-    short, long, longer = (estimated(seq_len=length, method="best")[0] for length in (2048, 4096, 8192))
+    """At lengths where attention outweighs the solves."""
+    short, long, longer = (estimated(seq_len=length, method="best")[0] for length in (4096, 8192, 16384))
     assert longer - long == pytest.approx(4 * (long - short), rel=0.1) and long > short
 
 
