@@ -25,7 +25,7 @@ EVEN = Finding(code="even", severity="info", message="Every linear has the same 
 def seconds_by_phase(job, even):
     """Before the allocation, a plan spreads its bits evenly."""
     seconds, phase, last = Counter(), "prepare", time.process_time()
-    with patch.object(pipeline, "allocate", lambda plan, _: (plan, EVEN)) if even else nullcontext():
+    with patch.object(pipeline, "allocate", lambda plan, *_: (plan, EVEN)) if even else nullcontext():
         for event in pipeline.run(job):
             seconds[phase] += time.process_time() - last
             phase, last = event.name if event.type == "phase" else phase, time.process_time()
