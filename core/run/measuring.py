@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import TypeVar
 
 from torch import Tensor
 
@@ -32,7 +31,6 @@ from bitlathe.core.system.ranks import Ranks
 
 LAPS = 3  # through the blocks
 DEAREST = 4  # times the mean: the most that a token counts, or a few would make up all of H
-T = TypeVar("T")
 Earlier = tuple[Path, Measurements] | None  # and where they were found
 
 
@@ -82,7 +80,7 @@ def _none_yet(prepared: Prepared) -> Measurements:
     )
 
 
-def _some_of(samples: Sequence[list[T]]) -> list[list[T]]:
+def _some_of(samples: Sequence[list[int]]) -> list[list[int]]:
     cut = [each[:MEASURED_LENGTH] for each in samples]
     return cut[:: math.ceil(sum(map(len, cut)) / MEASURED_TOKENS)]
 

@@ -50,7 +50,8 @@ class Texts:
 
 
 def read_texts(job: Job, model: Architecture, folder: Path, adapter: Adapter | None) -> tuple[Texts, list[Finding]]:
-    calibrated = Recipe(job).calibrated
+    recipe = Recipe(job)
+    calibrated = recipe.calibrated
     if not (calibrated or job.calibration or job.eval or model.conversion):  # a conversion includes the tokenizer
         return Texts(), list(broken_tokenizer(folder, adapter))
     tokenizer = source_tokenizer(folder, adapter, job.trust_tokenizer_code)
@@ -62,7 +63,7 @@ def read_texts(job: Job, model: Architecture, folder: Path, adapter: Adapter | N
         samples = sorted(drawn.ids, key=len, reverse=True)
         findings += [*drawn.findings, *_too_long(longest, len(samples[0]))]
         vocabulary = model.config.size("vocab_size")
-        if Recipe(job).method.refits:
+        if recipe.method.refits:
             some = samples[SAMPLES_FOR_A_MADE_UP - 1 :: SAMPLES_FOR_A_MADE_UP]
             made_up = made_up_samples(map(len, some), tokenizer, vocabulary)
         if any(block.experts for block in model.blocks):
