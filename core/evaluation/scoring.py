@@ -26,7 +26,7 @@ from bitlathe.core.network.weights import Weights
 from bitlathe.core.system.kernel_checks import SERVING, Fallbacks
 
 
-class Candidate(NamedTuple):
+class ScoredExport(NamedTuple):
     export: Weights
     rounded: Weights | None = None  # its plain rounding
 
@@ -40,7 +40,12 @@ def score(
     tasks: Sequence[Task] = (),
 ) -> Generator[Event, None, Assessment]:
     """`models` are the original, the export and perhaps its plain rounding. A ruined export raises RunFailed."""
-    (result,) = yield from score_each(models[0], [Candidate(*models[1:])], texts, scratch, device, decode, tasks)
+    (result,) = yield from score_each(models[0], [ScoredExport(*models[1:])], texts, scratch, device, decode, tasks)
+    return (yield from reported(result))
+
+
+def reported(result: Assessment | BitlatheError) -> Generator[Event, None, Assessment]:
+    """Yield one export's findings, or raise the error that ended its scoring."""
     if isinstance(result, BitlatheError):
         raise result
     yield from result.findings
@@ -49,7 +54,7 @@ def score(
 
 def score_each(
     original: Weights,
-    candidates: Sequence[Candidate],
+    exports: Sequence[ScoredExport],
     texts: Sequence[ScoringText],
     scratch: Path,
     device: torch.device,
@@ -60,13 +65,13 @@ def score_each(
 
     The first text decides whether an export is ruined; any other is the user's own.
     """
-    results = _Results(len(candidates))
+    results = _Results(len(exports))
     blocks = len(original.architecture.blocks)
     source = ModelPass(original, texts, scratch / "original", device)
     passes: dict[int, list[ModelPass]] = {}
-    for number, candidate in enumerate(candidates):
+    for number, scored in enumerate(exports):
         with results.sparing_others(number):
-            named = [(name, model) for name, model in candidate._asdict().items() if model]
+            named = [(name, model) for name, model in scored._asdict().items() if model]
             passes[number] = [ModelPass(model, texts, scratch / f"{name}-{number}", device) for name, model in named]
 
     runs = {number: each[0].run(range(blocks)) for number, each in passes.items()}
@@ -90,14 +95,14 @@ def score_each(
     del source, passes, rounded, runs  # their networks may hold a head
 
     if tasks and results.going:
-        yield from _on_tasks(original, candidates, tasks, scratch / "tasks", device, results)
+        yield from _on_tasks(original, exports, tasks, scratch / "tasks", device, results)
     for number, each in results.going.items():
         results.all[number] = replace(each, verdict=decide(each.tasks, each.texts, by_kl.get(number, ())))
     return results.all
 
 
 class _Results:
-    """Each candidate's assessment so far, or the error that has ended it."""
+    """Each export's assessment so far, or the error that has ended it."""
 
     def __init__(self, count: int) -> None:
         self.all: list[Assessment | BitlatheError] = [Assessment() for _ in range(count)]
@@ -123,7 +128,7 @@ class _Results:
 
 def _on_tasks(
     original: Weights,
-    candidates: Sequence[Candidate],
+    exports: Sequence[ScoredExport],
     tasks: Sequence[Task],
     path: Path,
     device: torch.device,
@@ -133,9 +138,9 @@ def _on_tasks(
     progress = AskingProgress(sum(task.requests for task in tasks) * (1 + len(results.going)), who="the original")
     expected = yield from ask(original, tasks, path, device, progress)
     for number, assessment in results.going.items():
-        progress.who = f"export {number + 1}" if len(candidates) > 1 else "the export"
+        progress.who = f"export {number + 1}" if len(exports) > 1 else "the export"
         with results.sparing_others(number):
-            marks = yield from ask(candidates[number].export, tasks, path, device, progress)
+            marks = yield from ask(exports[number].export, tasks, path, device, progress)
             compared = [compare_marks(*each) for each in zip(tasks, expected, marks, strict=True)]
             results.all[number] = replace(assessment, tasks=tuple(compared))
 

@@ -7,14 +7,14 @@ from bitlathe.core.engines.registry import ENGINES
 from bitlathe.core.engines.units import Unit
 from bitlathe.core.events import Finding
 from bitlathe.core.planning.fixes import Fix, describe_cost
-from bitlathe.core.planning.search import Candidate
+from bitlathe.core.planning.search import Layout
 from bitlathe.core.planning.server import Server
 from bitlathe.core.planning.verdicts import Verdict, judge_units
 
 COSTLY = 0.05
 
 
-def explain(start: Candidate, chosen: Candidate, fixes: Sequence[Fix], other_bytes: int) -> list[Finding]:
+def explain(start: Layout, chosen: Layout, fixes: Sequence[Fix], other_bytes: int) -> list[Finding]:
     """`start` is the model with no fix, and `chosen` is what will be written."""
     others = [fix for fix in fixes if not fix.applied]
     advice = f"You can {'; or '.join(map(str, others))}." if others else ""
@@ -30,11 +30,11 @@ def explain(start: Candidate, chosen: Candidate, fixes: Sequence[Fix], other_byt
     return found + list(_in_other_engines(start))
 
 
-def _troubles(candidate: Candidate) -> list[Verdict]:
-    return [verdict for verdict in candidate.verdicts if verdict.unit and verdict.speed != "fast"]
+def _troubles(layout: Layout) -> list[Verdict]:
+    return [verdict for verdict in layout.verdicts if verdict.unit and verdict.speed != "fast"]
 
 
-def _announce(start: Candidate, chosen: Candidate, total: int) -> Iterator[Finding]:
+def _announce(start: Layout, chosen: Layout, total: int) -> Iterator[Finding]:
     """One finding for each fix, with the layer that called for it."""
 
     def finding(code: str, cause: Verdict, action: str, extra: int, setting: str = "fix") -> Finding:
@@ -42,7 +42,7 @@ def _announce(start: Candidate, chosen: Candidate, total: int) -> Iterator[Findi
         message = f"{cause.reason}{slow} {action} ({describe_cost(extra, extra / total)})."
         return Finding(code=code, severity="warning", module=cause.module, message=message, setting=setting)
 
-    unfixed = Candidate.unchanged(chosen.source, chosen.server, start.units)  # at the chosen group size
+    unfixed = Layout.unchanged(chosen.source, chosen.server, start.units)  # at the chosen group size
     if chosen.group_size != start.group_size:
         remaining = {verdict.module for verdict in _troubles(unfixed)}
         cause = min(_troubles(start), key=lambda verdict: (verdict.module in remaining, verdict.speed != "fails"))
@@ -75,7 +75,7 @@ def _costly(applied: Fix, others: Sequence[Fix]) -> Finding:
     )
 
 
-def _in_other_engines(start: Candidate) -> Iterator[Finding]:
+def _in_other_engines(start: Layout) -> Iterator[Finding]:
     """Routed experts are where engines differ most."""
     if not any(verdict.unit for verdict in start.verdicts):
         return
@@ -92,7 +92,7 @@ def _in_other_engines(start: Candidate) -> Iterator[Finding]:
             )
 
 
-def _in_engine(start: Candidate, experts: Unit, engine: Engine) -> str:
+def _in_engine(start: Layout, experts: Unit, engine: Engine) -> str:
     target = start.server.target.model_copy(update={"engine": engine.name})
     verdicts = judge_units(start.source, Server(start.source, start.server.scheme, target), [experts])
     if any(verdict.speed == "fails" for verdict in verdicts):

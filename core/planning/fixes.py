@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from bitlathe.core.findings import errors_among
 from bitlathe.core.planning.recipe import Recipe
-from bitlathe.core.planning.search import GROUP_SIZES, Candidate, LayoutSearch
+from bitlathe.core.planning.search import GROUP_SIZES, Layout, LayoutSearch
 from bitlathe.core.planning.server import Speed
 from bitlathe.core.planning.verification import table_findings
 from bitlathe.core.settings import Target, option_words
@@ -46,31 +46,29 @@ def find_fixes(search: LayoutSearch, target: Target, other_bytes: int) -> tuple[
     """The fixes, the fast and cheap first. `other_bytes` is what the export holds besides the blocks' linears."""
     start, chosen = search.unfixed(target), search.best(target)
     fixes: dict[str, Fix] = {}
-    for kind, settings, candidate in _attempts(search, target, start):
-        helps = candidate.rank.troubles < start.rank.troubles or kind == "slower-kernel"
-        if candidate.speed == "fails" or not helps:
+    for kind, settings, layout in _attempts(search, target, start):
+        helps = layout.rank.troubles < start.rank.troubles or kind == "slower-kernel"
+        if layout.speed == "fails" or not helps:
             continue
-        if kind == "format" and _is_listed_failure(candidate):
+        if kind == "format" and _is_listed_failure(layout):
             continue
-        title, extra = _title(start, candidate), candidate.size_bytes - start.size_bytes
+        title, extra = _title(start, layout), layout.size_bytes - start.size_bytes
         if start.group_size:
             settings = {"group_size": start.group_size} | settings
         share = extra / (start.size_bytes + other_bytes)
         applied = title == _title(start, chosen)
         if title not in fixes:
             options = _options(settings, target)
-            fixes[title] = Fix(kind, title, extra, share, candidate.speed, settings, options, applied)
+            fixes[title] = Fix(kind, title, extra, share, layout.speed, settings, options, applied)
     return tuple(sorted(fixes.values(), key=lambda fix: (fix.speed != "fast", fix.extra_bytes)))
 
 
-def _is_listed_failure(candidate: Candidate) -> bool:
-    recipe, skips = Recipe(candidate.server.target), any(unit.kept for unit in candidate.units)
-    return bool(errors_among(table_findings(candidate.source, recipe.engine, recipe.features, skips)))
+def _is_listed_failure(layout: Layout) -> bool:
+    recipe, skips = Recipe(layout.server.target), any(unit.kept for unit in layout.units)
+    return bool(errors_among(table_findings(layout.source, recipe.engine, recipe.features, skips)))
 
 
-def _attempts(
-    search: LayoutSearch, target: Target, start: Candidate
-) -> Iterator[tuple[FixKind, dict[str, Any], Candidate]]:
+def _attempts(search: LayoutSearch, target: Target, start: Layout) -> Iterator[tuple[FixKind, dict[str, Any], Layout]]:
     troubled = [choice for choice in start.choices if choice.speed != "fast"]
     if not troubled:
         return
@@ -81,29 +79,29 @@ def _attempts(
     if looser := start.server.scheme.format.looser:
         changes.append(("format", {"format": looser}))
     for kind, change in changes:
-        candidate = search.best(start.server.target.model_copy(update=change | {"fix": True}))
-        needs_fixing = {"fix": True} if candidate.changes or candidate.newly_kept else {}
-        only_keeps = kind == "pad" and not candidate.changes
-        yield ("keep" if only_keeps else kind), change | needs_fixing, candidate
+        layout = search.best(start.server.target.model_copy(update=change | {"fix": True}))
+        needs_fixing = {"fix": True} if layout.changes or layout.newly_kept else {}
+        only_keeps = kind == "pad" and not layout.changes
+        yield ("keep" if only_keeps else kind), change | needs_fixing, layout
     failing = [choice.unit for choice in troubled if choice.speed == "fails"]
     if not failing:
         yield "slower-kernel", {"fix": False}, start
     elif sum(unit.parameters for unit in failing) <= search.most_kept:
         names = list(dict.fromkeys(unit.name for unit in failing))
-        candidate = search.keeping(start, names)
-        no_padding = {"fix": False} if candidate.speed == "slow" else {}
-        yield "keep", {"skip": (*target.skip, *names)} | no_padding, candidate
+        layout = search.keeping(start, names)
+        no_padding = {"fix": False} if layout.speed == "slow" else {}
+        yield "keep", {"skip": (*target.skip, *names)} | no_padding, layout
 
 
-def _title(start: Candidate, candidate: Candidate) -> str:
-    before, after = start.server.target, candidate.server.target
+def _title(start: Layout, layout: Layout) -> str:
+    before, after = start.server.target, layout.server.target
     steps = ["use expert parallelism"] if after.expert_parallel > before.expert_parallel else []
     if after.format != before.format:
         steps.append(f"use {after.format}")
-    if candidate.group_size != start.group_size:
-        steps.append(f"use group {candidate.group_size}")
-    steps += [f"pad {key} from {start.source.config[key]} to {width}" for key, width in candidate.changes.items()]
-    if names := dict.fromkeys(unit.name for unit in candidate.newly_kept):
+    if layout.group_size != start.group_size:
+        steps.append(f"use group {layout.group_size}")
+    steps += [f"pad {key} from {start.source.config[key]} to {width}" for key, width in layout.changes.items()]
+    if names := dict.fromkeys(unit.name for unit in layout.newly_kept):
         steps.append(f"keep {' and '.join(names)} in 16 bit")
     return ", ".join(steps) or "accept the slower kernel"
 

@@ -8,7 +8,7 @@ from bitlathe.core.architecture.model import Architecture, Shapes
 from bitlathe.core.engines.units import Unit, row_extents
 from bitlathe.core.formats.choices import HEADER_ENTRY, PLAIN
 from bitlathe.core.formats.format import Scheme, file_bytes
-from bitlathe.core.planning.server import Outcome, Server
+from bitlathe.core.planning.server import Loading, Server
 
 FLOAT32 = 4  # bytes
 
@@ -102,7 +102,7 @@ def held_weights(
     return Held(tuple(blocks), first, head_bytes, architecture.tied, partial)
 
 
-def unit_on_gpu(server: Server, unit: Unit, outcome: Outcome) -> int:
+def unit_on_gpu(server: Server, unit: Unit, outcome: Loading) -> int:
     """One block's unit on the fullest GPU, with the padding of whichever of its kernels pads most."""
     scheme, ranks, tp = server.scheme_of(unit), server.ranks(unit), server.target.tp
     matrices: dict[tuple[str, int], int] = {}  # the rows of each one that a kernel sees, by its name and its columns

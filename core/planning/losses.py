@@ -14,7 +14,7 @@ from bitlathe.core.architecture.description import Block, Linear
 from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.formats.format import Scheme
 from bitlathe.core.planning.plan import Plan
-from bitlathe.core.planning.search import Candidate
+from bitlathe.core.planning.search import Layout
 from bitlathe.core.settings import Target
 
 LOSSES: dict[str, float] = json.loads((files("bitlathe.resources") / "losses.json").read_text("utf-8"))
@@ -50,15 +50,15 @@ def scheme_loss(scheme: Scheme, rounds_inputs: bool = False) -> float:
     return loss
 
 
-def candidate_loss(candidate: Candidate) -> float:
+def layout_loss(layout: Layout) -> float:
     """Inputs count only where the target's kernel rounds them."""
-    server, parts = candidate.server, []
-    for choice in candidate.choices:
-        unit, block = choice.unit, candidate.source.blocks[choice.unit.blocks[0]]
+    server, parts = layout.server, []
+    for choice in layout.choices:
+        unit, block = choice.unit, layout.source.blocks[choice.unit.blocks[0]]
         rounds = any(kernel.rounds_inputs for kernel in server.load(unit).kernels)
         loss = 0.0 if unit.kept else scheme_loss(server.scheme_of(unit), rounds)
         parts.append((loss, len(unit.blocks) * sum(passed_weights(block, each) for each in choice.original.linears)))
-    return _total(candidate.source, server.target, parts, candidate.head)
+    return _total(layout.source, server.target, parts, layout.head)
 
 
 def plan_loss(plan: Plan) -> float:

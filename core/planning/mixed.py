@@ -7,7 +7,7 @@ from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.engines.units import Place, Unit, find_units
 from bitlathe.core.formats.format import Scheme
 from bitlathe.core.planning.recipe import Recipe
-from bitlathe.core.planning.server import Outcome, Server
+from bitlathe.core.planning.server import Loading, Server
 from bitlathe.core.planning.verdicts import Verdict, judge_units
 from bitlathe.core.settings import Target
 
@@ -44,7 +44,7 @@ class MixedServer(Server):
     def scheme_of(self, unit: Unit) -> Scheme:
         return self._schemes[unit.blocks[0], unit.name] or self.scheme
 
-    def load(self, unit: Unit) -> Outcome:
+    def load(self, unit: Unit) -> Loading:
         server = self._servers.get(self.scheme_of(unit))
         return server.load(unit) if server and not unit.kept else super().load(unit)
 

@@ -22,7 +22,7 @@ from bitlathe.core.planning.carried import find_carried
 from bitlathe.core.planning.fit import Fit, tightest_fit
 from bitlathe.core.planning.footprint import Held
 from bitlathe.core.planning.llama_memory import memory_for
-from bitlathe.core.planning.losses import candidate_loss, plan_loss
+from bitlathe.core.planning.losses import layout_loss, plan_loss
 from bitlathe.core.planning.measured_speeds import speeds_for
 from bitlathe.core.planning.options import BLANK, export_title, setting_words
 from bitlathe.core.planning.planner import listed_findings, make_plan
@@ -96,7 +96,7 @@ class Option:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _HeldLayout:
     """An export at one TP size, in any number of stages."""
 
     architecture: Architecture  # padded
@@ -129,7 +129,7 @@ class OptionSearch:
         self._has_experts = any(block.experts for block in architecture.blocks)
         self._weights = sum(unit.parameters for unit in units)
         self._tp_sizes = possible_tp_sizes(architecture)
-        self._layouts: dict[Target, _Layout | None] = {}
+        self._layouts: dict[Target, _HeldLayout | None] = {}
         self._measured = speeds_for(architecture)
 
     def memory(self, engine: Engine) -> int | None:
@@ -219,7 +219,7 @@ class OptionSearch:
                     found = list(self._staged(layout, split, full, cards))
                     yield from found or self._staged(layout, split, [pp for pp in stages if pp not in full], cards)
 
-    def _staged(self, layout: _Layout, split: Settings, stages: Iterable[int], cards: int) -> Iterator[Option]:
+    def _staged(self, layout: _HeldLayout, split: Settings, stages: Iterable[int], cards: int) -> Iterator[Option]:
         for pp in stages:
             settings = split | {"pp": pp}
             recipe = Recipe(self.target.model_copy(update=settings))
@@ -246,7 +246,7 @@ class OptionSearch:
                 passes=not errors_among(apply_allow(findings, target.allow)),
             )
 
-    def _layout(self, target: Target) -> _Layout | None:
+    def _layout(self, target: Target) -> _HeldLayout | None:
         """None if it does not load."""
         if target not in self._layouts:
             recipe = Recipe(target)
@@ -257,31 +257,33 @@ class OptionSearch:
             self._layouts[target] = layout if layout and loading_verdict(layout.findings) is not False else None
         return self._layouts[target]
 
-    def _searched(self, recipe: Recipe) -> _Layout | None:
+    def _searched(self, recipe: Recipe) -> _HeldLayout | None:
         """What `make_plan` would give, without the work of listing its fixes and writing its config."""
         search = self._searches[loads_with_skips(self.architecture, recipe.engine, recipe.features)]
         chosen = search.best(recipe.target)
         if chosen.speed == "fails" or _gains_nothing(chosen.server.scheme, chosen.verdicts):
             return None
         padded = self.architecture.changed(chosen.changes)
-        return _Layout(
+        return _HeldLayout(
             architecture=padded,
             scheme=chosen.server.scheme,
             held=chosen.held(self._carried),
             verdicts=chosen.verdicts,
             findings=tuple(listed_findings(chosen, recipe)),
             size_bytes=chosen.size_bytes + footprint.other_bytes(padded, chosen.head) + self._carried.size_bytes,
-            loss=candidate_loss(chosen),
+            loss=layout_loss(chosen),
             tp=recipe.target.tp,
         )
 
-    def _planned(self, target: Target) -> _Layout | None:
+    def _planned(self, target: Target) -> _HeldLayout | None:
         """For a format whose layers get their widths only from the whole plan."""
         plan = make_plan(self.architecture, target, self._headers)
         if not plan.loads:
             return None
         loss = plan_loss(plan)
-        return _Layout(plan.architecture, plan.scheme, plan.held, plan.verdicts, plan.remarks, plan.size_bytes, loss, 1)
+        return _HeldLayout(
+            plan.architecture, plan.scheme, plan.held, plan.verdicts, plan.remarks, plan.size_bytes, loss, 1
+        )
 
 
 def _gains_nothing(scheme: Scheme, verdicts: Sequence[Verdict]) -> bool:

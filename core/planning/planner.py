@@ -16,7 +16,7 @@ from bitlathe.core.planning.findings import explain
 from bitlathe.core.planning.fixes import find_fixes
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.recipe import Recipe
-from bitlathe.core.planning.search import Candidate, LayoutSearch
+from bitlathe.core.planning.search import Layout, LayoutSearch
 from bitlathe.core.planning.sizes import with_budget
 from bitlathe.core.planning.skips import match_skips
 from bitlathe.core.planning.towers import tower_findings
@@ -88,14 +88,14 @@ def search_for(architecture: Architecture, recipe: Recipe, skipped: Collection[P
     return LayoutSearch(architecture, find_units(architecture, skipped), may_keep=may_keep)
 
 
-def listed_findings(chosen: Candidate, recipe: Recipe) -> Iterator[Finding]:
-    """What the lists of families and of towers say of a candidate. A size budget leaves units in 16 bit."""
+def listed_findings(chosen: Layout, recipe: Recipe) -> Iterator[Finding]:
+    """What the lists of families and of towers say of a layout. A size budget leaves units in 16 bit."""
     skips = any(unit.kept for unit in chosen.units) or recipe.target.size is not None
     yield from table_findings(chosen.source, recipe.engine, recipe.features, skips)
     yield from tower_findings(chosen.source, recipe.engine, recipe.target.tp)
 
 
-def _schemes(padded: Architecture, chosen: Candidate) -> dict[Place, Scheme]:
+def _schemes(padded: Architecture, chosen: Layout) -> dict[Place, Scheme]:
     """The scheme of each quantized linear."""
     of_units: dict[Place, Scheme] = {}
     for unit in chosen.units:

@@ -58,7 +58,7 @@ def _rank(choices: list[UnitLayout]) -> Rank:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Layout:
     """One way to export the model."""
 
     source: Architecture
@@ -67,8 +67,8 @@ class Candidate:
     changes: dict[str, int]  # config key: padded width
 
     @staticmethod
-    def unchanged(source: Architecture, server: Server, units: list[Unit]) -> "Candidate":
-        return Candidate(source, server, [_choose(server, unit, unit) for unit in units], {})
+    def unchanged(source: Architecture, server: Server, units: list[Unit]) -> "Layout":
+        return Layout(source, server, [_choose(server, unit, unit) for unit in units], {})
 
     @property
     def group_size(self) -> int | None:
@@ -84,7 +84,7 @@ class Candidate:
 
     @property
     def size_bytes(self) -> int:
-        """The size of the blocks' linears, which are all that candidates differ in."""
+        """The size of the blocks' linears, which are all that layouts differ in."""
         return self.rank.size_bytes
 
     @cached_property
@@ -112,42 +112,42 @@ class Candidate:
 
 
 class LayoutSearch:
-    """Candidates for one model with the user's skips. They are remembered, as a grid's cells ask for the same ones."""
+    """Layouts for one model with the user's skips. They are remembered, as a grid's cells ask for the same ones."""
 
     def __init__(self, source: Architecture, units: list[Unit], *, may_keep: bool = True) -> None:
         self.source, self.units = source, units
         self.most_kept = MOST_KEPT * sum(unit.parameters for unit in units) if may_keep else -1
-        self._found: dict[Target, Candidate] = {}
+        self._found: dict[Target, Layout] = {}
 
-    def best(self, target: Target) -> Candidate:
-        """The candidate that these settings lead to."""
+    def best(self, target: Target) -> Layout:
+        """The layout that these settings lead to."""
         if target not in self._found:
             self._found[target] = self._best(target)
         return self._found[target]
 
-    def unfixed(self, target: Target) -> Candidate:
+    def unfixed(self, target: Target) -> Layout:
         """The model as it stands, at the group size asked for or else the largest."""
         group_size = GROUP_SIZES[0] if target.group_size == "auto" else target.group_size
         return self.best(target.model_copy(update={"group_size": group_size, "fix": False}))
 
-    def keeping(self, start: Candidate, names: list[str]) -> Candidate:
-        """The candidate with these units in 16 bit."""
+    def keeping(self, start: Layout, names: list[str]) -> Layout:
+        """The layout with these units in 16 bit."""
         choices = [_keep(start.server, each) if each.unit.name in names else each for each in start.choices]
         return replace(start, choices=choices)
 
-    def _best(self, target: Target) -> Candidate:
+    def _best(self, target: Target) -> Layout:
         if target.group_size != "auto" and not target.fix:
             server = server_for(self.source, Recipe(target), target.group_size)
-            return Candidate.unchanged(self.source, server, self.units)
+            return Layout.unchanged(self.source, server, self.units)
         start = self.unfixed(target)
         if not any(start.rank.troubles) or not any(verdict.unit for verdict in start.verdicts):
             return start  # there is nothing to fix, or no fix could help
         if target.group_size == "auto" and start.server.scheme.format.grouped:
             found = [self.best(target.model_copy(update={"group_size": size})) for size in GROUP_SIZES]
-            return min(found, key=lambda candidate: candidate.rank)
+            return min(found, key=lambda layout: layout.rank)
         return self.fixed(start) if target.fix else start
 
-    def fixed(self, start: Candidate) -> Candidate:
+    def fixed(self, start: Layout) -> Layout:
         """Layers that share a config key are padded together. If any layer still fails, nothing is changed."""
         choices = {choice.original: choice for choice in start.choices}
         changes, room = {}, self.most_kept
@@ -163,7 +163,7 @@ class LayoutSearch:
                 changes[key] = best
             choices |= {choice.original: choice for choice in tried[best]}
             room -= _counted(choice for choice in tried[best] if choice.newly_kept)
-        fixed = Candidate(self.source, start.server, list(choices.values()), changes)
+        fixed = Layout(self.source, start.server, list(choices.values()), changes)
         return start if fixed.rank.failing else fixed
 
 

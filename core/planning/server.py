@@ -19,7 +19,7 @@ Extents = dict[Axis, list[Extent]]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Loading:
     """The worst that happens to a layer on any of the target's GPUs."""
 
     speed: Speed
@@ -28,8 +28,8 @@ class Outcome:
     reason: str = ""
 
 
-def _fails(code: str, reason: str) -> Outcome:
-    return Outcome("fails", code=code, reason=reason)
+def _fails(code: str, reason: str) -> Loading:
+    return Loading("fails", code=code, reason=reason)
 
 
 def worst(speeds: Iterable[Speed]) -> Speed:
@@ -53,7 +53,7 @@ class Server:
     def scheme_of(self, unit: Unit) -> Scheme:
         return self.scheme
 
-    def load(self, unit: Unit) -> Outcome:
+    def load(self, unit: Unit) -> Loading:
         layers, extents = self._layers(unit), unit.extents(self.ranks(unit))
         if failure := self._failure(unit, layers, extents):
             return failure
@@ -70,15 +70,15 @@ class Server:
                 reason = self._why([each for each in offered if each.fast], extents, sm, "fast kernel")
             chosen.append(kernel)
         if reason:
-            return Outcome("slow", tuple(chosen), "slow-kernel", reason)
-        return Outcome("fast", tuple(chosen))
+            return Loading("slow", tuple(chosen), "slow-kernel", reason)
+        return Loading("fast", tuple(chosen))
 
     def _layers(self, unit: Unit) -> Layers:
         if unit.kept:
             return self.rules.kept_experts if unit.routed else self.rules.kept_linears
         return (self._whole_experts or self.rules.experts) if unit.routed else self.rules.linears
 
-    def _failure(self, unit: Unit, layers: Layers, extents: Extents) -> Outcome | None:
+    def _failure(self, unit: Unit, layers: Layers, extents: Extents) -> Loading | None:
         """What stops the layer whichever kernel is tried."""
         title, form = self.engine.title, self.scheme.format.name
         if not layers.kernels and unit.kept:

@@ -107,7 +107,7 @@ class CandidateEvent(Record):
     event: Annotated[Event, Field(discriminator="type")]
 
 
-class Outcome(Record):
+class CandidateResult(Record):
     candidate: Candidate
     finished: Finished | None = None
     failed: Failed | None = None  # with `finished`, if the export was written in spite of an error
@@ -118,7 +118,7 @@ class SweepFinished(Record):
 
     type: Literal["swept"] = "swept"
     output: str
-    outcomes: tuple[Outcome, ...]
+    outcomes: tuple[CandidateResult, ...]
     recommended: str | None  # a candidate's name
     reason: str  # the rule by which it was chosen, or why none was
     report: str  # the path of the page with the table and the plot

@@ -8,7 +8,7 @@ from bitlathe.core.formats.format import Scheme
 from bitlathe.core.formats.numbers import WHOLE
 from bitlathe.core.planning.footprint import unit_bytes
 from bitlathe.core.planning.mixed import MixedServer, Schemes, units_by_scheme
-from bitlathe.core.planning.search import GROUP_SIZES, Candidate, LayoutSearch
+from bitlathe.core.planning.search import GROUP_SIZES, Layout, LayoutSearch
 from bitlathe.core.planning.verdicts import Verdict
 from bitlathe.core.settings import Target
 
@@ -45,7 +45,7 @@ def find_layout(architecture: Architecture, usual: Scheme, schemes: Schemes, tar
     for sizes in _splits(held_sizes, target):
         new = {place: scheme and regrouped(scheme, sizes) for place, scheme in schemes.items()}
         server = MixedServer(architecture, regrouped(usual, sizes), new, target)
-        fixed = search.fixed(Candidate.unchanged(architecture, server, units))
+        fixed = search.fixed(Layout.unchanged(architecture, server, units))
         found.append((fixed.rank, sizes, fixed.changes, server.judge(fixed.units), fixed.size_bytes))
     _, sizes, changes, verdicts, size_bytes = min(found, key=lambda each: each[0])
     factor = stored_width_factor(architecture)

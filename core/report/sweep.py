@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.events import Finished
-from bitlathe.core.project.sweeps import Outcome, SweepFinished
+from bitlathe.core.project.sweeps import CandidateResult, SweepFinished
 from bitlathe.core.report import verdict
 from bitlathe.core.report.curves import FLOOR, MARGIN, error_ticks
 from bitlathe.core.report.templates import render_page
@@ -33,7 +33,7 @@ class Point(NamedTuple):
     recommended: bool
 
 
-def recommend(outcomes: Sequence[Outcome]) -> tuple[str | None, str]:
+def recommend(outcomes: Sequence[CandidateResult]) -> tuple[str | None, str]:
     """A candidate's name, and the rule by which it was chosen."""
     sound = {each.candidate.name: each.finished for each in outcomes if each.finished and not each.failed}
     serving = {name: each for name, each in sound.items() if each.loads is not False}
@@ -64,7 +64,7 @@ def table(result: SweepFinished) -> tuple[list[str], list[list[str]]]:
     return headings, [[row.get(name, "") for name in headings] for row in rows]
 
 
-def _cells(outcome: Outcome, recommended: str | None) -> dict[str, str]:
+def _cells(outcome: CandidateResult, recommended: str | None) -> dict[str, str]:
     name, finished = outcome.candidate.name, outcome.finished
     cells = {"Candidate": name}
     if finished:

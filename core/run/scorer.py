@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bitlathe.core.errors import BitlatheError
 from bitlathe.core.evaluation.assessment import Assessment
-from bitlathe.core.evaluation.scoring import Candidate, score_each
+from bitlathe.core.evaluation.scoring import ScoredExport, reported, score_each
 from bitlathe.core.events import Event, Phase
 from bitlathe.core.network.weights import Weights
 from bitlathe.core.run.preparation import Prepared, digest
@@ -16,15 +16,13 @@ Results = list[Assessment | BitlatheError]
 class Scorer:
     def score(self, prepared: Prepared, export: Weights, scratch: Path) -> Generator[Event, None, Assessment]:
         """A ruined export raises RunFailed."""
-        result = yield from self._result(prepared, Candidate(export, *prepared.baselines), scratch)
-        if isinstance(result, BitlatheError):
-            raise result
-        return result
+        result = yield from self._result(prepared, ScoredExport(export, *prepared.baselines), scratch)
+        return (yield from reported(result))
 
     def _result(
-        self, prepared: Prepared, candidate: Candidate, scratch: Path
+        self, prepared: Prepared, scored: ScoredExport, scratch: Path
     ) -> Generator[Event, None, Assessment | BitlatheError]:
-        (result,) = yield from _score(prepared, [candidate], scratch)
+        (result,) = yield from _score(prepared, [scored], scratch)
         return result
 
 
@@ -32,22 +30,22 @@ class SharedScorer(Scorer):
     """Each run reports that it is ready, and waits. The first to go on scores all that have its rows."""
 
     def __init__(self) -> None:
-        self._waiting: dict[str, list[Candidate]] = {}  # by the digest of their rows
+        self._waiting: dict[str, list[ScoredExport]] = {}  # by the digest of their rows
         self._results: dict[Weights, Assessment | BitlatheError] = {}
 
     def _result(
-        self, prepared: Prepared, candidate: Candidate, scratch: Path
+        self, prepared: Prepared, scored: ScoredExport, scratch: Path
     ) -> Generator[Event, None, Assessment | BitlatheError]:
         waiting = self._waiting.setdefault(scored_rows(prepared), [])
-        waiting.append(candidate)
+        waiting.append(scored)
         try:
             yield Phase(name="evaluate", detail="with the other candidates")
-            if candidate.export not in self._results:
+            if scored.export not in self._results:
                 results = yield from _score(prepared, waiting, scratch)
                 self._results |= zip((each.export for each in waiting), results, strict=True)
         finally:
-            waiting.remove(candidate)
-        return self._results.pop(candidate.export)
+            waiting.remove(scored)
+        return self._results.pop(scored.export)
 
 
 def scored_rows(prepared: Prepared) -> str:
@@ -56,6 +54,6 @@ def scored_rows(prepared: Prepared) -> str:
     return digest([sample.ids for samples in parts for sample in samples])
 
 
-def _score(prepared: Prepared, candidates: list[Candidate], scratch: Path) -> Generator[Event, None, Results]:
+def _score(prepared: Prepared, exports: list[ScoredExport], scratch: Path) -> Generator[Event, None, Results]:
     texts, device = prepared.texts, prepared.network.device
-    return score_each(prepared.checkpoint, candidates, texts.scoring, scratch, device, texts.decode, texts.tasks)
+    return score_each(prepared.checkpoint, exports, texts.scoring, scratch, device, texts.decode, texts.tasks)

@@ -36,7 +36,3 @@ def could_be_named_data(name: str) -> bool:
 
 def is_local(name: str) -> bool:
     return bool(name) and os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib raises on odd names)
-
-
-def is_hub_id(name: str) -> bool:
-    return not is_local(name) and could_be_hub_id(name)

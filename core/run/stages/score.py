@@ -15,7 +15,6 @@ class ScoreStage(Stage):
         scratch.mkdir(exist_ok=True)
         assert self.state.export
         assessment = yield from self.state.scorer.score(self.prepared, self.state.export, scratch)
-        yield from assessment.findings
         if assessment.outputs:
             yield assessment.outputs.finding()
         self.state.assessment = assessment

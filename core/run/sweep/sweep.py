@@ -23,7 +23,7 @@ from bitlathe.core.project.sweeps import (
     Begun,
     Candidate,
     CandidateEvent,
-    Outcome,
+    CandidateResult,
     SweepEvent,
     SweepFinished,
     SweepRecord,
@@ -133,7 +133,7 @@ class _Sweep:
         if not self._finished:
             raise _no_export(self._failed)
         outcomes = tuple(
-            Outcome(candidate=each, finished=self._finished.get(each.name), failed=self._failed.get(each.name))
+            CandidateResult(candidate=each, finished=self._finished.get(each.name), failed=self._failed.get(each.name))
             for each in candidates
         )
         recommended, reason = recommend(outcomes)

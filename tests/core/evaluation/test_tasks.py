@@ -19,7 +19,7 @@ import bitlathe
 from bitlathe.app.cli.main import main
 from bitlathe.core.checkpoint.opening import open_checkpoint
 from bitlathe.core.errors import Refused, RunFailed
-from bitlathe.core.evaluation.scoring import Candidate, score, score_each
+from bitlathe.core.evaluation.scoring import ScoredExport, score, score_each
 from bitlathe.core.evaluation.tasks import own
 from bitlathe.core.evaluation.tasks.comparison import compare_marks
 from bitlathe.core.evaluation.tasks.task import Replies
@@ -191,7 +191,7 @@ def test_exports_scored_together_get_what_they_would_alone_and_a_ruined_one_spar
     data = own_data(source, *files.values(), chat_template=False)
     texts = [ScoringText("general", [Sample(list(range(5, 45)))]), *data.texts]
     given = texts, tmp_path, CPU, str, data.tasks
-    first, failed, same = returned(score_each(original, list(map(Candidate, others)), *given))
+    first, failed, same = returned(score_each(original, list(map(ScoredExport, others)), *given))
     assert isinstance(failed, RunFailed) and first == returned(score([original, others[0]], *given))
     assert [(task.lost, task.gained, task.same_answers) for task in same.tasks] == [(0, 0, 24), (0, 0, 16)]
 

@@ -1,7 +1,7 @@
 import pytest
 
 from bitlathe.core.events import Failed, Finished, Scores, Verdict
-from bitlathe.core.project.sweeps import Candidate, Outcome
+from bitlathe.core.project.sweeps import Candidate, CandidateResult
 from bitlathe.core.report.sweep import recommend
 
 
@@ -18,7 +18,7 @@ def outcome(name, size, kl, judged, loads=True, failed=None):
         loads=loads,
         verdict=judged and Verdict(outcome=judged, basis="kl", part=0, low=0, high=1),
     )
-    return Outcome(candidate=Candidate(settings={"format": name}), finished=finished, failed=failed)
+    return CandidateResult(candidate=Candidate(settings={"format": name}), finished=finished, failed=failed)
 
 
 POOR = Failed(status=1, message="Poor.")
