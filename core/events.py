@@ -64,6 +64,7 @@ class Phase(Record):
     detail: str = ""
     done: int = 0
     total: int = 0  # 0 if it is not known
+    asking: bool = False  # `done` and `total` count the questions, which are the final check's last part
 
 
 class LayerDone(Record):
@@ -98,6 +99,7 @@ class BlockDone(Record):
     seconds: float
     eta_seconds: float | None  # for the remaining blocks, once the run has warmed up
     check_seconds: float | None = None  # an estimate for the final check, which comes on top
+    asking_seconds: float = 0  # the part of `check_seconds` that is for the questions
     memory_bytes: int  # peak so far: the GPU's where one is used, else the process's
 
 
