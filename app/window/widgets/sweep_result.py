@@ -1,7 +1,6 @@
 """A sweep as it goes, and at its end the table, the plot and the recommendation."""
 
 from collections.abc import Sequence
-from string import ascii_uppercase
 
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QWidget
@@ -19,6 +18,7 @@ from bitlathe.core.project.runs import INTERRUPTED
 from bitlathe.core.project.sweeps import SweepFinished
 from bitlathe.core.report.pace import share_done
 from bitlathe.core.report.summary import RunSummary
+from bitlathe.core.report.sweep import failures, letter, points, table
 from bitlathe.core.report.wording import describe_phase
 
 NAME = Qt.ItemDataRole.UserRole  # of a row's candidate
@@ -88,8 +88,6 @@ class SweepResult(QWidget):
             self._fill(sweep, ["Candidate", "Progress"], rows)
 
     def _conclude(self, sweep: StoredSweep, result: SweepFinished) -> None:
-        from bitlathe.core.report.sweep import failures, points, table  # brings in the template engine
-
         self._shown = result
         titles = {each.name: candidate_title(each) for each in sweep.candidates}
         if result.recommended:
@@ -111,7 +109,7 @@ class SweepResult(QWidget):
     ) -> dict[str, str]:
         """Each row begins with a candidate's name. The result gives each name its letter."""
         titles = {each.name: candidate_title(each) for each in sweep.candidates}
-        letters = {cells[0]: _letter(place) for place, cells in enumerate(rows)}
+        letters = {cells[0]: letter(place) for place, cells in enumerate(rows)}
         self.table.set_headings(["", *headings])
         items = self.table.set_rows((letters[name], titles.get(name, name), *cells) for name, *cells in rows)
         for item, name in zip(items, letters, strict=True):
@@ -121,11 +119,6 @@ class SweepResult(QWidget):
                 self.table.setCurrentItem(item)
         self.table.fit_rows(8)
         return letters
-
-
-def _letter(place: int) -> str:
-    laps, letter = divmod(place, len(ascii_uppercase))
-    return ascii_uppercase[letter] * (laps + 1)
 
 
 def _progress(summary: RunSummary) -> str:

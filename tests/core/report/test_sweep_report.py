@@ -1,8 +1,10 @@
+import re
+
 import pytest
 
 from bitlathe.core.events import Failed, Finished, Scores, Verdict
-from bitlathe.core.project.sweeps import Candidate, CandidateResult
-from bitlathe.core.report.sweep import recommend
+from bitlathe.core.project.sweeps import Candidate, CandidateResult, SweepFinished
+from bitlathe.core.report.sweep import recommend, write_page
 
 
 def outcome(name, size, kl, judged, loads=True, failed=None):
@@ -40,3 +42,13 @@ def test_the_rule(case):
 
 def test_nothing_is_recommended_unscored():
     assert recommend([outcome("a", 4, None, None)]) == (None, "None is recommended, as none was scored by its KL.")
+
+
+def test_the_plot_names_each_export_by_its_letter_and_those_that_touch_share_a_label(tmp_path):
+    figures = {"far": (9000, 0.001), "<near>": (5000, 0.1), "nearer": (5001, 0.101)}
+    outcomes = [outcome(name, *each, "worse") for name, each in figures.items()]
+    result = SweepFinished(output="o", outcomes=outcomes, recommended="far", reason="<why>", report="")
+    write_page(result, tmp_path / "sweep.html")
+    page = (tmp_path / "sweep.html").read_text()
+    assert re.findall(r'class="name letter".*?>(.*?)<', page) == ["A B", "C"]
+    assert re.search(r'<tr class="recommended"><td><b>C</b></td>\s*<td class="">far<', page) and "<why>" not in page
