@@ -41,5 +41,10 @@ def _check_seconds(summary: RunSummary) -> float | None:
 
 
 def _share_checked(summary: RunSummary) -> float:
-    phase = summary.phase
-    return phase.done / phase.total if phase and phase.name == "evaluate" and phase.total else 0.0
+    """The check scores the texts and then asks the questions, and counts its progress anew for each."""
+    phase, last = summary.phase, summary.blocks[-1]
+    if not (phase and phase.name == "evaluate" and phase.total):
+        return 0.0
+    share = phase.done / phase.total
+    asking = last.asking_seconds / last.check_seconds if last.check_seconds else 0.0
+    return 1 - asking * (1 - share) if phase.asking else (1 - asking) * share

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+from bitlathe.core.evaluation.tasks.workload import workload
 from bitlathe.core.events import BlockDone
 from bitlathe.core.planning.duration import active_parameters
 from bitlathe.core.run.preparation import Prepared
@@ -19,6 +20,7 @@ class Pace:
         self._prepared = prepared
         self._blocks = prepared.plan.architecture.blocks
         self._sizes = block_sizes(prepared)
+        self._asked = workload(prepared.texts.tasks, prepared.network.device.type)
         self._seconds: dict[Part, dict[int, float]] = defaultdict(dict)
 
     @contextmanager
@@ -32,14 +34,24 @@ class Pace:
 
     def block_done(self, index: int, seconds: float, memory: int) -> BlockDone:
         self._seconds["block"][index] = seconds
-        eta = check = None
-        if len(self._seconds["block"]) > 1:
-            eta = self._rate("block") * sum(self._sizes[index + 1 :])
-            check = self.check_seconds()
-        blocks = len(self._blocks)
-        return BlockDone(
-            block=index, blocks=blocks, seconds=seconds, eta_seconds=eta, check_seconds=check, memory_bytes=memory
-        )
+        done = BlockDone(block=index, blocks=len(self._blocks), seconds=seconds, eta_seconds=None, memory_bytes=memory)
+        if len(self._seconds["block"]) == 1:
+            return done
+        eta = self._rate("block") * sum(self._sizes[index + 1 :])
+        return self.with_check(done.model_copy(update={"eta_seconds": eta}))
+
+    def with_check(self, done: BlockDone) -> BlockDone:
+        """The event with an estimate for the final check, in which each model is read and then run."""
+        texts = self._prepared.texts
+        if not texts.scoring:
+            return done
+        samples = [sample for text in texts.scoring for sample in text.samples]
+        running = self._running(sum(map(len, samples)), sum(len(sample.scored) for sample in samples))
+        reading = self._rate("read") * sum(self._sizes)
+        scoring = 2 * reading + (2 + len(self._prepared.baselines)) * running
+        asked = self._asked
+        asking = 2 * (asked.reads * reading + self._running(asked.tokens, asked.predictions))
+        return done.model_copy(update={"check_seconds": scoring + asking, "asking_seconds": asking})
 
     def _rate(self, part: Part) -> float:
         """Seconds for each parameter. The first block pays for warming up, so it is left out of several."""
@@ -47,15 +59,9 @@ class Pace:
         timed = timed[1:] or timed
         return sum(seconds for _, seconds in timed) / sum(self._sizes[index] for index, _ in timed)
 
-    def check_seconds(self) -> float | None:
-        """Scoring reads the source and the export, and runs as fast as the held-out samples do."""
-        texts, architecture = self._prepared.texts, self._prepared.plan.architecture
-        if not texts.scoring:
-            return None
-        samples = [sample for text in texts.scoring for sample in text.samples]
-        head = architecture.config.size("hidden_size") * architecture.config.size("vocab_size")
-        head_share = head / sum(map(active_parameters, self._blocks))
-        tokens = sum(len(sample) + head_share * len(sample.scored) for sample in samples)
-        running = self._rate("held out") * tokens / sum(map(len, texts.held_out))
-        models = 2 + len(self._prepared.baselines)
-        return (2 * self._rate("read") + models * running) * sum(self._sizes)
+    def _running(self, tokens: float, predictions: float) -> float:
+        """Seconds for one model, which runs as fast as the held-out samples do. `predictions` pass the head too."""
+        config = self._prepared.plan.architecture.config
+        head_share = config.size("hidden_size") * config.size("vocab_size") / sum(map(active_parameters, self._blocks))
+        held_out = sum(map(len, self._prepared.texts.held_out))
+        return self._rate("held out") * sum(self._sizes) * (tokens + head_share * predictions) / held_out

@@ -53,14 +53,9 @@ def try_block(job: Job) -> Iterator[Event]:
         seconds = yield from _quantize(prepared, work, index, measuring.sensitivity, pace)
         memory = peak_memory(prepared.network.device)
     sizes = block_sizes(prepared)
-    yield BlockDone(
-        block=index,
-        blocks=len(blocks),
-        seconds=seconds,
-        eta_seconds=seconds * (sum(sizes) / sizes[index] - 1) + measuring.seconds,
-        check_seconds=pace.check_seconds(),
-        memory_bytes=memory,
-    )
+    eta = seconds * (sum(sizes) / sizes[index] - 1) + measuring.seconds
+    done = BlockDone(block=index, blocks=len(blocks), seconds=seconds, eta_seconds=eta, memory_bytes=memory)
+    yield pace.with_check(done)
 
 
 def _measure(prepared: Prepared, work: WorkFolder, index: int) -> Generator[Event, None, TrialMeasuring]:

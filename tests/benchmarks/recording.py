@@ -16,7 +16,7 @@ ENGINES = (None, "sglang", "vllm-0.10", "vllm-0.5", "autoawq", "exllamav2")
 REAL = ("DeepSeek-V2-Lite", "Qwen2-72B", "Mixtral-8x7B", "SmolLM2-135M")
 DERIVED = ("qwen3-next", "gemma4-edge")
 SMALL = {"samples": 4, "seq_len": 48, "threads": 1, "device": "cpu", "eval": False}
-TIMES = {"time", "seconds", "eta_seconds", "check_seconds", "memory_bytes"}
+TIMES = {"time", "seconds", "eta_seconds", "check_seconds", "asking_seconds", "memory_bytes"}
 RUNS = [
     *(("deepseek_v2", {"method": method}) for method in ("rtn", "awq", "gptq", "awq+gptq", "best")),
     *(("mixtral", {"format": name, "skip": ["layers.0.self_attn"]}) for name in FORMATS),

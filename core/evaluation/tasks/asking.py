@@ -30,7 +30,8 @@ class AskingProgress:
     who: str = ""
 
     def phase(self, more: float, detail: str) -> Phase:
-        return Phase(name="evaluate", detail=f"{self.who} {detail}", done=self.done + int(more), total=self.total)
+        done = self.done + int(more)
+        return Phase(name="evaluate", detail=f"{self.who} {detail}", done=done, total=self.total, asking=True)
 
 
 def ask(

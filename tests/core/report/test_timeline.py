@@ -32,6 +32,17 @@ def test_the_time_left_includes_the_final_check():
     assert shares == pytest.approx([1 - each.seconds / 46 for each in left])
 
 
+def test_the_time_left_goes_on_falling_through_the_questions():
+    summary, left = RunSummary(), []
+    *events, _ = made_up_run(Path("out"))
+    for event in events:
+        summary.add(event.model_copy(update={"asking_seconds": 30.0}) if event.type == "block" else event)
+    for asking, done in ((False, 0), (False, 5), (True, 0), (True, 5), (True, 10)):
+        summary.add(Phase(name="evaluate", done=done, total=10, asking=asking))
+        left.append(time_left(summary).seconds)
+    assert left == pytest.approx([40, 35, 30, 15, 0])
+
+
 def test_with_no_estimate_for_the_check_it_says_so_and_with_no_check_it_adds_none():
     assert next(paced(older=True))[:3] == ((4, False), (2, False), None)
     assert next(paced(eval=False))[:3] == ((4, True), (2, True), (0, True))
