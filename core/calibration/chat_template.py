@@ -7,10 +7,13 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from bitlathe.core.calibration.pictures.picture import Picture
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Message = dict[str, Any]  # as in OpenAI's chat API, but its content is a list of texts and its arguments are parsed
+# As in OpenAI's chat API, but its content is a list of texts and Pictures, and its arguments are parsed.
+Message = dict[str, Any]
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
@@ -26,17 +29,27 @@ class Chat:
     tools: list[dict[str, Any]] = field(default_factory=list)
     documents: list[dict[str, Any]] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # the template's variables, such as enable_thinking
-    left_out: tuple[str, ...] = ()  # what its row held that is not text, such as images
+    left_out: tuple[str, ...] = ()  # what its row held that was not read, such as audio
 
-    def plain_text(self) -> str:
+    @property
+    def pictures(self) -> tuple[Picture, ...]:
+        parts = (part for message in self.messages for part in message["content"])
+        return tuple(part for part in parts if isinstance(part, Picture))
+
+    def plain_text(self, picture_mark: str = "") -> str:
         """Join everything that the conversation holds, for a model with no template."""
         pieces = [json.dumps(each, ensure_ascii=False) for each in (*self.tools, *self.documents)]
         for message in self.messages:
-            lines = [message.get("reasoning"), *message["content"]]
+            parts = [picture_mark if isinstance(part, Picture) else part for part in message["content"]]
+            lines = [message.get("reasoning"), *parts]
             for call in message.get("tool_calls", ()):
                 lines.append(json.dumps(call["function"], ensure_ascii=False))
             pieces.append("\n".join(filter(None, lines)))
         return "\n\n".join(pieces)
+
+
+def texts_of(message: Message) -> list[str]:
+    return [part for part in message["content"] if isinstance(part, str)]
 
 
 class Rendered(NamedTuple):
@@ -61,12 +74,13 @@ class _Form(NamedTuple):
 _STRINGS = _Form()
 _PARTS = _Form(parts=True)
 _OTHER_FORMS = (_Form(parts=True, tool_parts=True), _Form(json_arguments=True))
+_PICTURE_FORMS = (_PARTS, _Form(parts=True, tool_parts=True))
 
 
 def apply_template(tokenizer: "PreTrainedTokenizerBase", chat: Chat, day: datetime | None = None) -> Rendered:
     """Render `chat`, followed by the prompt for an answer unless it ends with one.
 
-    `day` replaces today's date.
+    `day` replaces today's date. Each picture becomes the template's own mark for one.
     """
     if not tokenizer.chat_template:
         raise TemplateFailed("the model has no chat template")
@@ -100,7 +114,7 @@ def _try_out(tokenizer: "PreTrainedTokenizerBase", template: str, chat: Chat) ->
     failures = []
     has_parts = any(len(message["content"]) > 1 for message in chat.messages)
     usual = (_PARTS, _STRINGS) if has_parts else (_STRINGS, _PARTS)  # the first wins a tie
-    for form in (*usual, *_OTHER_FORMS):
+    for form in _PICTURE_FORMS if chat.pictures else (*usual, *_OTHER_FORMS):
         try:
             text = _render(tokenizer, template, marked, form)
         except Exception as error:
@@ -113,7 +127,7 @@ def _try_out(tokenizer: "PreTrainedTokenizerBase", template: str, chat: Chat) ->
         if not missing[form]:
             break
     if not missing:
-        raise failures[0]
+        raise failures[0] if failures else ValueError("it takes no pictures")
     best = min(missing, key=lambda form: len(missing[form]))
     return best, tuple(dict.fromkeys(missing[best]))
 
@@ -136,12 +150,14 @@ def _in_form(message: Message, form: _Form) -> Message:
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": arguments}}
 
+    def typed(part: str | Picture) -> dict[str, str]:
+        return {"type": "image"} if isinstance(part, Picture) else {"type": "text", "text": part}
+
     if form.json_arguments and "tool_calls" in message:
         message = message | {"tool_calls": [with_json(call) for call in message["tool_calls"]]}
     in_parts = form.tool_parts if message["role"] == "tool" else form.parts
-    if in_parts:
-        texts = message["content"] or [""]
-        return message | {"content": [{"type": "text", "text": text} for text in texts]}
+    if in_parts or len(texts_of(message)) < len(message["content"]):
+        return message | {"content": [typed(part) for part in message["content"] or [""]]}
     return message | {"content": "\n".join(message["content"])}
 
 
@@ -151,7 +167,7 @@ def _without_developer(chat: Chat) -> Chat:
         return chat
     prompts = [message for message in chat.messages if message["role"] in ("system", "developer")]
     others = [message for message in chat.messages if message not in prompts]
-    text = "\n\n".join("\n".join(message["content"]) for message in prompts)
+    text = "\n\n".join("\n".join(texts_of(message)) for message in prompts)
     return replace(chat, messages=[{"role": "system", "content": [text]}, *others])
 
 
@@ -186,7 +202,7 @@ def _marked_fields(message: Message, mark: Callable[[str], str]) -> Iterator[tup
         name = each["function"]["name"] + mark("tool calls")
         return each | {"function": {"name": name, "arguments": arguments}}
 
-    yield "content", [text(each) for each in message["content"]]
+    yield "content", [text(each) if isinstance(each, str) else each for each in message["content"]]
     if "tool_calls" in message:
         yield "tool_calls", [call(each) for each in message["tool_calls"]]
     if "reasoning" in message:

@@ -78,7 +78,9 @@ class QuestionSource(DataSource):
             raise
 
 
-def read_eval_rows(name: str, job: Job, vocabulary: int, used: Collection[int] = ()) -> EvalRows:
+def read_eval_rows(
+    name: str, job: Job, vocabulary: int, used: Collection[int] = (), pictures: bool = False
+) -> EvalRows:
     """`used` are the fingerprints of the rows that calibration uses."""
     # As part of a mix, a source that lacks the calibration data's column is read by usual names.
     own = job.model_copy(update={"calibration": (*job.calibration, *job.eval_data)})

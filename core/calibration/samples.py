@@ -9,6 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bitlathe.core.calibration.chat_template import Chat
 from bitlathe.core.calibration.data_source import DataSource, OnProgress
 from bitlathe.core.calibration.drawing import Window, draw, take_turns
 from bitlathe.core.calibration.records import Content, TokenIds
@@ -33,6 +34,7 @@ class DrawnSamples:
     """Running text has no rows: it is read in passages, and each sample counts as a row used."""
 
     ids: list[list[int]]  # each of 1 to seq_len tokens, never padded
+    with_pictures: list[Chat]  # each counts as one sample, and is left for the model's processor
     findings: tuple[Finding, ...]
     rows_read: int
     rows_used: int
@@ -56,11 +58,14 @@ class DrawnSamples:
 
 
 def draw_samples(
-    sampling: Sampling, tokenizer: "PreTrainedTokenizerBase", progress: OnProgress | None = None
+    sampling: Sampling,
+    tokenizer: "PreTrainedTokenizerBase",
+    progress: OnProgress | None = None,
+    pictures: bool = False,
 ) -> DrawnSamples:
     """Draw from the sources in turn.
 
-    `progress` is told the number of rows read, and may raise to cancel.
+    `progress` is told the number of rows read, and may raise to cancel. `pictures` says that the model takes them.
     Raises Refused, or its subclass ColumnNeeded, whose `columns` the user must choose from.
     """
     counts = RowCounts()
@@ -76,6 +81,7 @@ def draw_samples(
         used |= source.fingerprints()
     return DrawnSamples(
         ids=ids,
+        with_pictures=[],
         findings=tuple(counts.findings(sampling, len(ids), sum(map(len, ids)))),
         rows_read=max(counts.read, counts.used + counts.blank + counts.bad),
         rows_used=counts.used,

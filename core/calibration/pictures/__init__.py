@@ -1,0 +1,1 @@
+"""Pictures in rows: where they are kept, and how they are decoded. Nothing here imports torch."""
