@@ -34,12 +34,13 @@ def quantize(
     follow(in_history(run(job), job), events, job.output, details)
 
 
-def rank() -> None:
+def rank(sweep: Annotated[bool, typer.Option("--sweep")] = False) -> None:
     """One of the workers that `--workers` starts."""
     from bitlathe.core.run.launch import joined, orders
     from bitlathe.core.run.pipeline import assist
+    from bitlathe.core.run.sweep.workers import assist_sweep
 
     job, number, size, meeting = orders()
     # The leader reports any error.
     with suppress(BitlatheError), joined(job, number, size, meeting) as ranks:
-        assist(job, ranks)
+        (assist_sweep if sweep else assist)(job, ranks)

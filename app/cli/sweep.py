@@ -1,6 +1,7 @@
 """`bitlathe sweep`."""
 
 import json
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from bitlathe.app.jobs.messages import Message, Run
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.project.sweeps import check_candidates
 from bitlathe.core.settings import Job
+from bitlathe.core.system.program import assists
 
 CANDIDATE_HELP = (
     'The options in which one export differs, such as "--format gptq --group-size 32". May be repeated. '
@@ -45,6 +47,9 @@ def sweep(
         from bitlathe.core.run.sweep.sweep import sweep as run_sweep
 
         messages = run_sweep(job, candidates)
+        if assists():
+            deque(messages, maxlen=0)
+            return
     else:
         messages = detached_on(host, Run(job=job, candidates=candidates))
     result = follow_sweep(sweep_in_history(messages, job, host))

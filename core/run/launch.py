@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -25,13 +25,23 @@ from bitlathe.core.system.ranks import AGAIN, NCCL_ADVICE, Ranks, SumFailed, Wor
 CONNECTING, FOREVER = timedelta(minutes=5), timedelta(days=365)
 
 
+def check_recipe(job: Job) -> None:
+    """The job's rules are held against all of its workers, whoever starts them."""
+    Recipe(job.model_copy(update={"workers": max(job.workers, _launched())})).checked()
+
+
+def _launched() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 @contextmanager
-def join_ranks(job: Job) -> Iterator[tuple[Ranks, Job]]:
-    """This process's place among the ranks, and the job as it is to do it: on one device."""
-    Recipe(job).checked()
-    launched, size = int(os.environ.get("WORLD_SIZE", 1)), worker_count(job)
+def join_ranks(job: Job, *options: str) -> Iterator[tuple[Ranks, Job]]:
+    """This process's place among the ranks, and the job as it is to do it: on one device.
+
+    `options` are for the command of the workers that we start.
+    """
+    launched, size = _launched(), worker_count(job)
     if launched > 1:
-        Recipe(job.model_copy(update={"workers": launched})).checked()
         if job.workers > 1:
             raise Refused("This run's workers were started by a launcher such as torchrun. Leave out --workers.")
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
@@ -44,7 +54,7 @@ def join_ranks(job: Job) -> Iterator[tuple[Ranks, Job]]:
         jobs = [job.model_copy(update={"device": name, "threads": threads}) for name in devices]
         with TemporaryDirectory(prefix="bitlathe-") as scratch:
             meeting = Path(scratch, "meeting").as_uri()
-            with _started(jobs, meeting), joined(jobs[0], 0, size, meeting) as ranks:
+            with _started(jobs, meeting, options), joined(jobs[0], 0, size, meeting) as ranks:
                 yield ranks, jobs[0]
     else:
         yield Ranks(), job
@@ -115,13 +125,13 @@ def orders() -> tuple[Job, int, int, str]:
 
 
 @contextmanager
-def _started(jobs: list[Job], meeting: str) -> Iterator[None]:
+def _started(jobs: list[Job], meeting: str, options: Sequence[str]) -> Iterator[None]:
     with ExitStack() as stack:
         workers = {}
         for rank, job in list(enumerate(jobs))[1:]:
             # In a process group of its own, so that Ctrl-C reaches only the leader.
             worker = subprocess.Popen(
-                own_command(RANK_COMMAND), stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
+                own_command(RANK_COMMAND, *options), stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
             )
             workers[rank] = stack.enter_context(worker)
             stack.callback(worker.kill)

@@ -25,7 +25,7 @@ from bitlathe.core.project.progress import load_progress
 from bitlathe.core.project.workfolder import WorkFolder, published_events
 from bitlathe.core.run.block.calibrator import Calibrator
 from bitlathe.core.run.finishing import finish, publishing_findings
-from bitlathe.core.run.launch import join_ranks
+from bitlathe.core.run.launch import check_recipe, join_ranks
 from bitlathe.core.run.preparation import Prepared, prepare
 from bitlathe.core.run.resuming import open_work
 from bitlathe.core.run.scorer import Scorer
@@ -44,6 +44,7 @@ from bitlathe.core.system.ranks import Ranks, WorkerLost
 def run(job: Job) -> Generator[Event, None, None]:
     """A run raises Refused before any work, or RunFailed during it. Only rank 0 has events."""
     job = with_usable_paths(job)
+    check_recipe(job)
     with join_ranks(job) as (ranks, my_job):
         if ranks.leads:
             refuse_output(job)
@@ -66,25 +67,32 @@ def refuse_output(job: Job, source_folder: Path | None = None) -> None:
 
 
 def assist(job: Job, ranks: Ranks) -> None:
-    """Do one worker's share of the stages. The leader reports and writes."""
+    """The whole part of a worker that is not the leader."""
 
-    def share() -> Iterator[Event]:
+    def steps() -> Iterator[Event]:
         prepared = yield from prepare(job)
-        with explained(), tuned(job.threads or default_threads()):
-            work = _leaders_work(prepared, ranks)
+        with tuned(job.threads or default_threads()):
+            yield from share(prepared, ranks, Calibrator())
+
+    deque(steps(), maxlen=0)
+
+
+def share(prepared: Prepared, ranks: Ranks, calibrator: Calibrator) -> Iterator[Event]:
+    """Do one worker's share of the stages. The leader reports and writes."""
+    with explained():
+        if work := _leaders_work(prepared, ranks):
             prepared = prepared.resuming(work.progress)
             stages = stages_for(prepared, work.progress)
-            yield from run_stages(RunState(prepared, ranks, work, stages))
-
-    deque(share(), maxlen=0)
+            yield from run_stages(RunState(prepared, ranks, work, stages, calibrator=calibrator))
 
 
-def _leaders_work(prepared: Prepared, ranks: Ranks) -> WorkFolder:
-    """The leader's work folder, which every worker must see, and with the same inputs."""
+def _leaders_work(prepared: Prepared, ranks: Ranks) -> WorkFolder | None:
+    """The leader's work folder, which every worker must see, and with the same inputs. None if nothing is left."""
     inputs = prepared.fresh_progress().inputs  # hashed now, while the leader hashes its own
     sent: list[WorkFolder | None] = ranks.collect(None)
     work = sent[0]
-    assert work
+    if work is None:
+        return None
     if not work.staged.is_dir():
         raise Refused(f"{work.path} is not visible here. Put the output on a file system that all machines share.")
     if work.progress.inputs != inputs:
@@ -106,6 +114,7 @@ def lead(
             remove(job.output / INCOMING_NAME)
             empty_work_folder(folder)
             if saved.inputs == fresh.inputs:
+                ranks.finish()
                 yield from published
                 return
         check_output(job.output, None, job.overwrite, thorough=True)

@@ -48,6 +48,7 @@ class Ranks:
     control: Any = None  # a Gloo group: unlike NCCL, it notices at once that a peer has gone
     has_met: bool = False
     ended: bool = False  # nobody is listening any more
+    lost: bool = False  # an exchange broke off, so no other run can use these workers
 
     @property
     def leads(self) -> bool:
@@ -100,7 +101,7 @@ class Ranks:
             try:
                 dist.all_reduce(tensor)
             except RuntimeError as error:
-                self.ended = True
+                self.ended = self.lost = True
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
                 raise SumFailed(f"{_sum_failure(error, tensor.device)} {AGAIN}") from error
@@ -113,7 +114,7 @@ class Ranks:
             if count.item() != self.size:
                 raise RuntimeError(f"{self.size} ones added up to {count.item():g}")
         except RuntimeError as error:
-            self.ended = True
+            self.ended = self.lost = True
             raise SumFailed(_sum_failure(error, device)) from error
 
     def merged(self, events: Iterable[Event]) -> Iterable[Event]:
@@ -122,6 +123,11 @@ class Ranks:
         A lone worker's come as they happen.
         """
         return events if self.size == 1 else chain.from_iterable(self.collect(list(events)))
+
+    def finish(self) -> None:
+        """The last meeting. After it, a failure concerns only the worker that has it."""
+        self.collect(None)
+        self.ended = True
 
     def announce(self, error: BaseException) -> None:
         """Make the other workers' next call raise, with this worker's cause."""
@@ -149,7 +155,7 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
-            self.ended = True
+            self.ended = self.lost = True
             if out_of_memory(error):
                 raise
             raise WorkerLost(

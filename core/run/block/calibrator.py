@@ -28,19 +28,16 @@ class Calibrator:
     def hold_out(self, block: LoadedBlock, states: States, path: Path) -> Generator[Event, None, HeldOutInputs]:
         return hold_out(block, states, path)
 
-    def run_ended(self) -> None:
-        """A run has solved its last block."""
-
 
 class SharedCalibrator(Calibrator):
     """Runs of one model that take each block in turn get the pass that the first of them made.
 
     A pass is known by all that goes into it, so each run gets just what it would have computed.
-    Its files lie in `scratch`, since a run deletes its own as soon as its block is saved.
+    Its files lie in `scratch`, this worker's folder, since a run deletes its own as soon as its block is saved.
     """
 
     def __init__(self, scratch: Path, runs: int) -> None:
-        self.runs = self._going = runs
+        self.runs = runs
         self._scratch = scratch
         self._calibration, self._held_out = Memo(latest_only=True), Memo(latest_only=True)
 
@@ -48,7 +45,7 @@ class SharedCalibrator(Calibrator):
         self, block: LoadedBlock, streams: Streams, path: Path, options: CalibrationOptions
     ) -> Generator[Event, None, BlockCalibration]:
         if streams.refits:  # which calibrates on its own quantized model
-            self._clear()
+            self.clear()
             return (yield from calibrate(block, streams, path, options))
 
         def make() -> Generator[Event, None, BlockCalibration]:
@@ -58,27 +55,28 @@ class SharedCalibrator(Calibrator):
 
         weights = options.token_weights
         key = _key(block, streams.original), options.cache, options.coarse, tuple(weights.firsts)
-        shared = yield from self._calibration.get(key, make)
+        shared = yield from _agreed(self._calibration, key, block).get(key, make)
         shutil.copyfile(shared.comparison.output, path)
         return replace(shared, comparison=replace(shared.comparison, output=path))
 
     def hold_out(self, block: LoadedBlock, states: States, path: Path) -> Generator[Event, None, HeldOutInputs]:
-        leaving = self._scratch / "held-out"
-        shared = yield from self._held_out.get(_key(block, states), lambda: hold_out(block, states, leaving))
+        key, leaving = _key(block, states), self._scratch / "held-out"
+        shared = yield from _agreed(self._held_out, key, block).get(key, lambda: hold_out(block, states, leaving))
         shutil.copyfile(leaving, path)
         own = copy(shared)
         own.following = replace(shared.following, path=path)
         return own
 
-    def run_ended(self) -> None:
-        """The last to end frees the memory for scoring."""
-        self._going -= 1
-        if not self._going:
-            self._clear()
-
-    def _clear(self) -> None:
+    def clear(self) -> None:
         self._calibration.clear()
         self._held_out.clear()
+
+
+def _agreed(memo: Memo, key: Hashable, block: LoadedBlock) -> Memo:
+    """A pass takes all the workers, so all repeat it if one lacks it."""
+    if not all(block.ranks.collect(key in memo)):
+        memo.clear()
+    return memo
 
 
 def _key(block: LoadedBlock, states: States) -> Hashable:

@@ -36,5 +36,8 @@ class Memo:
             self._results[key] = [], make()
         return cast(T, self._results[key][1])
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._results
+
     def clear(self) -> None:
         self._results.clear()

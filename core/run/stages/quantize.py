@@ -94,8 +94,6 @@ class QuantizeStage(Stage):
             yield from self._wait_for_save()
         # The last block was packed after its step.
         yield from self._context.fallbacks.new(prepared.network.device)
-        ranks.ended = True
-        self._context.calibrator.run_ended()
 
     def _phase(self, index: int) -> Phase:
         return self.phase(index, f"block {index + 1} of {self.blocks}")

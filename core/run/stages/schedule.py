@@ -32,7 +32,10 @@ def stages_for(prepared: Prepared, progress: Progress, *, reuses: bool = False) 
 
 
 def run_stages(state: RunState) -> Iterator[Event]:
+    last_shared = [stage for stage in state.stages if stage.shared][-1]
     for stage in state.stages:
         is_mine = stage.shared or state.ranks.leads
         if is_mine and not state.work.progress.stage(stage.name).finished:
             yield from stage(state).run()
+        if stage is last_shared:
+            state.ranks.finish()

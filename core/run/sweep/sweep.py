@@ -1,6 +1,6 @@
 """A sweep: each candidate is an ordinary run into a folder of its own, and resumes as one."""
 
-import os
+import shutil
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -13,7 +13,6 @@ from bitlathe.core.checkpoint.origin import find_origin
 from bitlathe.core.errors import BitlatheError, Refused, RunFailed
 from bitlathe.core.events import Event, Failed, Finding, Finished, Started, parse_event
 from bitlathe.core.findings import apply_allow, fail_for_errors, refuse_errors
-from bitlathe.core.planning.recipe import device_names, worker_count
 from bitlathe.core.project.log import failure
 from bitlathe.core.project.output import LOG_NAME, work_folder
 from bitlathe.core.project.privacy import located
@@ -33,19 +32,19 @@ from bitlathe.core.project.sweeps import (
 )
 from bitlathe.core.project.workfolder import logged_start, room_for_run
 from bitlathe.core.report.sweep import recommend, refuse_other_page, write_page
-from bitlathe.core.run.block.calibrator import SharedCalibrator
 from bitlathe.core.run.block.memo import Memo
-from bitlathe.core.run.pipeline import lead, refuse_output, run, with_usable_paths
+from bitlathe.core.run.launch import check_recipe, join_ranks
+from bitlathe.core.run.pipeline import lead, refuse_output, with_usable_paths
 from bitlathe.core.run.preparation import Planned, Prepared, digest, open_source, plan_job
 from bitlathe.core.run.scorer import SharedScorer, scored_rows
-from bitlathe.core.run.sweep.lockstep import in_lockstep
+from bitlathe.core.run.sweep.workers import SCRATCH_NAME, Orders, Team, assist_sweep
 from bitlathe.core.settings import Job, Target
 from bitlathe.core.system.devices import default_threads, tuned
-from bitlathe.core.system.disk import describe_bytes, free_disk, remove
+from bitlathe.core.system.disk import describe_bytes, free_disk
 from bitlathe.core.system.failures import explained
 from bitlathe.core.system.ranks import Ranks
 
-SCRATCH_NAME, LOCK_NAME = ".shared", ".lock"
+LOCK_NAME = ".lock"
 Events = Generator[Event | SweepEvent, None, None]
 T = TypeVar("T")
 
@@ -53,26 +52,31 @@ T = TypeVar("T")
 def sweep(job: Job, candidates: Sequence[Candidate] = ()) -> Events:
     """`job.output` is the sweep's folder. With no candidates, the advice supplies them.
 
-    Raises if no candidate gives an export. Otherwise the last event is `SweepFinished`.
+    Raises if no candidate gives an export. Otherwise the last event is `SweepFinished`. Only rank 0 has events.
     """
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise Refused("A sweep cannot be started by a launcher such as torchrun. Use --workers.")
     job = with_usable_paths(job)
     check_candidates(candidates)
-    state = _Sweep(job)
-    if not candidates:
-        candidates = yield from state.advised()
-    yield SweepStarted(output=str(job.output), candidates=tuple(candidates))
-    with closing(state.run(candidates)) as events:
-        for event in events:
-            if isinstance(event, CandidateEvent):
-                state.note(event)
-            yield event
-    yield state.result(candidates)
+    with join_ranks(job, "--sweep") as (ranks, my_job):
+        if not ranks.leads:
+            assist_sweep(my_job, ranks)
+            return
+        state = _Sweep(job, my_job, ranks)
+        if not candidates:
+            candidates = yield from state.advised()
+        yield SweepStarted(output=str(job.output), candidates=tuple(candidates))
+        with closing(state.run(candidates)) as events:
+            for event in events:
+                if isinstance(event, CandidateEvent):
+                    state.note(event)
+                yield event
+        result = state.result(candidates)
+    yield result
 
 
 class _Sweep:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, my_job: Job, ranks: Ranks) -> None:
+        """`my_job` names the leader's own device and threads."""
+        self._my_job, self._ranks = my_job, ranks
         self._job, self._folder = job, job.output
         self._record = SweepRecord.load(job.output)
         refuse_other_page(job.output / REPORT_NAME)
@@ -91,14 +95,16 @@ class _Sweep:
         return advised_candidates(survey.architecture, target, survey.carried_headers)
 
     def run(self, candidates: Sequence[Candidate]) -> Events:
-        jobs = {each.name: each.job(self._job) for each in candidates}
+        named = {each.name: each for each in candidates}
+        jobs = {name: each.job(self._job) for name, each in named.items()}
         planned: dict[str, Planned] = {}
         for name, job in jobs.items():
             try:
                 if name not in self._record.begun:
                     refuse_output(job)
-                alone = job.model_copy(update={"device": device_names(job)[0]})
-                planned[name] = yield from _named(name, plan_job(alone, self._record.commits.get, self._memo))
+                check_recipe(job)
+                mine = named[name].job(self._my_job)
+                planned[name] = yield from _named(name, plan_job(mine, self._record.commits.get, self._memo))
             except Refused as error:
                 yield CandidateEvent(name=name, event=failure(error))
         yield from self._check_disk(planned)
@@ -110,8 +116,8 @@ class _Sweep:
             except Refused as error:
                 yield CandidateEvent(name=name, event=failure(error))
         if prepared:
-            with explained(), self._claimed() as scratch, tuned(self._job.threads or default_threads()):
-                yield from self._make(jobs, prepared, scratch)
+            with explained(), self._claimed(), tuned(self._my_job.threads or default_threads()):
+                yield from self._make(named, jobs, prepared)
 
     def note(self, message: CandidateEvent) -> None:
         name, event = message.name, message.event
@@ -164,8 +170,8 @@ class _Sweep:
             yield from apply_allow([shortage], self._job.allow)
 
     @contextmanager
-    def _claimed(self) -> Iterator[Path]:
-        """Lock the sweep's folder. The result is a folder for the files that the runs share."""
+    def _claimed(self) -> Iterator[None]:
+        """Lock the sweep's folder, and give each worker a folder for the files that its runs share."""
         if not self._record.begun:
             self._record.save(self._folder)  # first, as it marks the folder as ours
         scratch = self._folder / SCRATCH_NAME
@@ -175,12 +181,15 @@ class _Sweep:
             raise Refused(f"Another sweep is writing to {self._folder}. Wait for it, or choose another.") from None
         with lock:
             try:
-                scratch.mkdir(exist_ok=True)
-                yield scratch
+                for rank in range(self._ranks.size):
+                    (scratch / str(rank)).mkdir(parents=True, exist_ok=True)
+                yield
             finally:
-                remove(scratch)
+                shutil.rmtree(scratch, ignore_errors=True)  # after an interrupt, other workers may still be writing
 
-    def _make(self, jobs: dict[str, Job], prepared: dict[str, Prepared], scratch: Path) -> Iterator[CandidateEvent]:
+    def _make(
+        self, candidates: dict[str, Candidate], jobs: dict[str, Job], prepared: dict[str, Prepared]
+    ) -> Iterator[CandidateEvent]:
         together = []
         for name, each in prepared.items():
             progress = each.fresh_progress()
@@ -188,13 +197,14 @@ class _Sweep:
             self._inputs[name] = _inputs(each, progress)
             if earlier := self._earlier_events(name, jobs[name].output):
                 yield from (CandidateEvent(name=name, event=event) for event in earlier)
-            elif worker_count(jobs[name]) > 1:  # a process can be among one run's workers at a time
-                yield from in_lockstep({name: run(jobs[name])})
             else:
                 together.append(name)
         together.sort(key=lambda name: _calibration_kind(prepared[name]))
-        shared = SharedCalibrator(scratch, len(together)), SharedScorer()
-        yield from in_lockstep({name: lead(jobs[name], prepared[name], Ranks(), *shared) for name in together})
+        orders = Orders([candidates[name] for name in together], self._record.commits)
+        self._ranks.collect(orders)
+        team = Team(self._ranks, orders, self._folder)
+        shared = team.calibrator, SharedScorer()
+        yield from team.run({name: lead(jobs[name], prepared[name], team.ranks[name], *shared) for name in together})
 
     def _earlier_events(self, name: str, output: Path) -> list[Event]:
         """The log of a candidate that this sweep has already made from the same inputs."""
