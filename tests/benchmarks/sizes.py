@@ -1,65 +1,75 @@
-"""EXL2 on the reference job: three sizes from one measuring pass, and an even spread of the middle one's bits.
+"""The mixes that a run compares, at several sizes, from one measuring pass.
 
-python tests/benchmarks/sizes.py CALIBRATION.txt SCORING.txt FOLDER
+    python tests/benchmarks/sizes.py CALIBRATION.txt FOLDER gguf:91.7MB exl2:2.5 exl2:4.25 gptq:140MB
+
+Each run ends once it has chosen, unless --scoring names a text on which to score its export. Put a gguf row first,
+as only its measurements serve every format.
 """
 
 import argparse
+import shutil
 import time
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import closing
 from pathlib import Path
-from unittest.mock import patch
 
 import bitlathe
-from bitlathe.core.checkpoint.quantized.reader import Export
-from bitlathe.core.events import Finding
-from bitlathe.core.run import pipeline
+from bitlathe.core.planning.measurements import MEASUREMENTS_NAME
+from bitlathe.core.planning.mixes import Comparison
+from bitlathe.core.project.output import STAGED_NAME, work_folder
+from bitlathe.core.project.workfolder import comparison_path
+from bitlathe.core.run.pipeline import run
 from bitlathe.core.settings import Job
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REFERENCE = {"samples": 64, "seq_len": 512, "shuffle": False, "eval": False, "threads": 1, "device": "cpu"}
-ROWS = {"4.25": 4.25, "4.25-even": 4.25, "3": 3, "6": 6}
-EVEN = Finding(code="even", severity="info", message="Every linear has the same average width.")
+REFERENCE = {"seq_len": 512, "shuffle": False, "eval": False, "threads": 1, "device": "cpu"}
+COMPARING = "trying mixes", "back through quantized"
 
 
-def seconds_by_phase(job, even):
-    """Before the allocation, a plan spreads its bits evenly."""
-    seconds, phase, last = Counter(), "prepare", time.process_time()
-    with patch.object(pipeline, "allocate", lambda plan, *_: (plan, EVEN)) if even else nullcontext():
-        for event in pipeline.run(job):
-            seconds[phase] += time.process_time() - last
-            phase, last = event.name if event.type == "phase" else phase, time.process_time()
-            if event.type == "finding":
+def compared(job, measurements, finishes):
+    """The comparison, and the CPU seconds of the run's parts. Its measurements are saved for the next rows."""
+    seconds, part, last, work = Counter(), "prepare", time.process_time(), work_folder(job.output)
+    with closing(run(job)) as events:
+        for event in events:
+            seconds[part] += time.process_time() - last
+            last = time.process_time()
+            if event.type == "phase":
+                part = "compare" if event.detail.startswith(COMPARING) else event.name
+            if event.type == "finding" and event.code == "allocated":
                 print(event.message)
-    return seconds
-
-
-def stored_bits(folder):
-    export = Export(folder)
-    tensors = [each for name, each in export.files.headers.items() if name.endswith(export.suffixes)]
-    head = [each for name, each in export.files.headers.items() if name.startswith(export.architecture.head)]
-    weights = sum(linear.parameters for block in export.architecture.blocks for linear in block.linears)
-    return 8 * (sum(each.nbytes for each in tensors) - sum(each.nbytes for each in head)) / weights
+                comparison = Comparison.model_validate_json(comparison_path(work).read_bytes())
+                shutil.copyfile(work / STAGED_NAME / MEASUREMENTS_NAME, measurements)
+                if not finishes:
+                    break
+    return comparison, seconds
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("calibration", "scoring", "folder"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("calibration")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("rows", nargs="+", metavar="FORMAT:SIZE", help="a size with no unit is EXL2's bits")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--samples", type=int, default=16)
+    parser.add_argument("--scoring", type=Path)
     given = parser.parse_args()
+    measurements = given.folder / MEASUREMENTS_NAME
+    print("| Size | Even | Alone | Among neighbours | Measuring, CPU s | Comparing, CPU s |")
     for row in given.rows:
-        output, text = given.folder / row, (str(given.calibration),)
-        job = Job(model=MODEL, output=output, format="exl2", bits=ROWS[row], calibration=text, **REFERENCE)
-        seconds = seconds_by_phase(job, row.endswith("even"))
-        scores = bitlathe.evaluate(output, MODEL, text=given.scoring, device="cpu")
-        size = sum(path.stat().st_size for path in output.glob("*.safetensors"))
-        print(
-            f"| {row} | {stored_bits(output):.4f} | {size / 1e6:.1f} MB | {scores['kl']:.4f} "
-            f"| {scores['perplexity']:.2f} | {scores['top1']:.1%} | {seconds['measure']:.0f} | {seconds.total():.0f} |"
-            f" (the source's perplexity: {scores['source_perplexity']:.2f})",
-            flush=True,
-        )
+        form, size = row.split(":")
+        settings = {"size": size} if size.endswith("B") else {"bits": float(size)}
+        settings |= {"format": form, "samples": given.samples, "calibration": (given.calibration,)}
+        output, earlier = given.folder / f"{form}-{size}", measurements if measurements.exists() else None
+        job = Job(model=given.model, output=output, measurements=earlier, **settings, **REFERENCE)
+        comparison, seconds = compared(job, measurements, finishes=bool(given.scoring))
+        figures = [
+            f"{comparison.kl[mix]:.4g}" if mix in comparison.kl else "" for mix in ("even", "alone", "neighbours")
+        ]
+        print(f"| {row} | {' | '.join(figures)} | {seconds['measure']:.0f} | {seconds['compare']:.0f} |", flush=True)
+        if given.scoring:
+            print(
+                f"The export's KL: {bitlathe.evaluate(output, given.model, text=given.scoring, device='cpu')['kl']:.4f}"
+            )
 
 
 if __name__ == "__main__":
