@@ -506,6 +506,15 @@ class Job(Target, Sampling):
             "FILE",
         ),
     ] = None
+    compare_mixes: Annotated[
+        bool,
+        Setting(
+            "Compare mixes",
+            "machine",
+            "free",
+            "For a size or exl2, solve three mixes of precisions on some of the samples, and use the best on others.",
+        ),
+    ] = True
     eval: Annotated[
         bool,
         Setting(

@@ -5,7 +5,7 @@ docs/benchmarks.md; tests/benchmarks/run_time.py compares them with a run.
 """
 
 from bitlathe.core.architecture.description import Block
-from bitlathe.core.planning.estimate import MEASURED_TOKENS
+from bitlathe.core.planning.estimate import MEASURED_TOKENS, compares_mixes
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.settings import Job
 
@@ -14,6 +14,7 @@ SOLVING = 9  # operations for each weight and each column of its linear
 ROUNDING = 2000  # operations that a weight's reading, searching and packing take as long as
 REFITTING = 5  # times as long as calibrating and solving
 MEASURING = 5  # forward passes over the measured tokens
+MIXES, COMPARING = 3, 8  # solves, and forward passes over the measured tokens
 SCORED_TOKENS = 16 * 512
 STARTING_SECONDS = 15
 # Assumed, as no run has been timed on a GPU: what a mid-range card sustains, and what its launches cost a block.
@@ -34,13 +35,16 @@ def _operations(plan: Plan, job: Job) -> float:
     forward = 2 * sum(map(active_parameters, architecture.blocks))  # for one token
     head = 2 * architecture.config.size("hidden_size") * architecture.config.size("vocab_size")
     total = 0.0
+    solving = SOLVING * sum(linear.parameters * linear.columns for linear in linears)
     if recipe.calibrated:
         total += CALIBRATING * forward * job.samples * job.seq_len
-        total += SOLVING * sum(linear.parameters * linear.columns for linear in linears)
+        total += solving
     if method.refits:
         total *= REFITTING
     if recipe.fitted:
         total += MEASURING * (forward + head) * MEASURED_TOKENS
+    if compares_mixes(plan):
+        total += MIXES * (solving + ROUNDING * architecture.parameters) + COMPARING * forward * MEASURED_TOKENS
     if job.eval:
         models = 3 if method.needs_data else 2  # plain rounding is scored too
         texts = 2 if job.calibration or job.eval_data else 1

@@ -17,6 +17,7 @@ from bitlathe.core.system.shares import CPU_SOLVE_BYTES, GPU_SOLVE, READ_AHEAD, 
 
 LIBRARIES = 600 << 20  # torch and transformers, before any weight is read
 MEASURED_TOKENS, MEASURED_LENGTH = 8192, 512  # for a size: in all, and of a sample
+COMPARED_TOKENS = 4096  # with fewer in all, chance would decide between mixes
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 2048, 16384  # of a micro-batch; a GPU halves its own until they fit
 SCORE_COPIES = 3  # of the attention matrices: their values, and the gradients on both sides of the softmax
 BAND_COPIES = 4  # float32 copies of the rows that are being solved
@@ -90,6 +91,16 @@ def estimate_run(plan: Plan, machine: Machine = AMPLE, tokens: int | None = None
     return RunEstimate(LIBRARIES + max(2 * table, block_bytes(plan, machine)), disk, host)
 
 
+def compares_mixes(plan: Plan) -> bool:
+    """By the settings. The data may turn out too short for it."""
+    sampling, is_wanted = _sampling(plan), not isinstance(plan.target, Job) or plan.target.compare_mixes
+    return (
+        plan.recipe.fitted
+        and is_wanted
+        and sampling.samples * min(sampling.seq_len, MEASURED_LENGTH) >= COMPARED_TOKENS
+    )
+
+
 def block_bytes(plan: Plan, machine: Machine) -> int:
     """The most that one worker holds on its device for any block."""
     return max(_block_bytes(plan, block, machine) for block in _kinds(plan))
@@ -108,7 +119,7 @@ def expert_work(down: Linear) -> int:
 def _block_bytes(plan: Plan, block: Block, machine: Machine) -> int:
     """A block's weights, and the most that its passes, dense solves or batches of experts work in."""
     refits, calibrated = plan.recipe.method.refits, plan.recipe.calibrated
-    copies = 2 if refits else 1  # the block as it is quantized so far
+    copies = 2 if refits or compares_mixes(plan) else 1  # the block as it is quantized so far
     weights = copies * _dense(block) + min(copies * _routed(block), RESIDENT_EXPERTS * (machine.card or machine.host))
     room = int(GPU_SOLVE * machine.card) or CPU_SOLVE_BYTES
     dense = {linear.name: linear for linear in block.linears if not linear.routed}
@@ -122,7 +133,7 @@ def _block_bytes(plan: Plan, block: Block, machine: Machine) -> int:
     cached = 0 if machine.card else max(bands, default=0)  # glibc cannot reuse a band's memory for an H
     for (rows, columns), hessian, band in zip(shapes, hessians, bands, strict=True):
         solving = hessian + FLOAT32 * rows * columns + band
-        work.append(sum(hessians) + (copies - 1) * hessian + max(FACTOR_COPIES * hessian + cached, solving))
+        work.append(sum(hessians) + refits * hessian + max(FACTOR_COPIES * hessian + cached, solving))
     if down := block.down:
         work.append(expert_work(down) * min(down.count, max(1, room // expert_work(down))))
     return int(weights) + max(work, default=0)
@@ -188,7 +199,8 @@ def _disk(plan: Plan, tokens: int | None) -> int:
     inputs = (len(architecture.blocks) + 2) * PLAIN * width * (tokens if refits else min(MEASURED_TOKENS, tokens))
     tiled = [each for _, each in architecture.linears if not each.routed or each.split == "columns"]
     tiles = PLAIN * sum(each.rows * min(each.rows, TILE) for each in tiled)
-    return max(export, tiles, inputs) + scratch
+    errors = sum(each.parameters for _, each in architecture.linears) if compares_mixes(plan) else 0  # a byte each
+    return max(export, tiles + errors, inputs + errors) + scratch
 
 
 def _sampling(plan: Plan) -> Sampling:

@@ -120,6 +120,11 @@ def sensitivity_path(work: Path, block: int) -> Path:
     return work / MEASURING_NAME / f"sensitivity-{block}"
 
 
+def comparison_path(work: Path) -> Path:
+    """What the comparison of mixes found."""
+    return work / "comparison.json"
+
+
 def logged_start(folder: Path) -> Started | None:
     """The first event in the log of a work folder or an export."""
     with suppress(OSError, ValueError), (folder / LOG_NAME).open("rb") as file:

@@ -14,6 +14,7 @@ from bitlathe.core.planning.measurements import MEASUREMENTS_NAME
 from bitlathe.core.project.output import MEASURING_NAME, STAGED_NAME
 from bitlathe.core.project.progress import (
     BACKWARD,
+    COMPARE,
     MEASURE,
     QUANTIZE,
     WORK_VERSION,
@@ -22,7 +23,7 @@ from bitlathe.core.project.progress import (
     cannot_resume,
     load_progress,
 )
-from bitlathe.core.project.workfolder import WorkFolder, held_out_path, logged_start
+from bitlathe.core.project.workfolder import WorkFolder, comparison_path, held_out_path, logged_start
 from bitlathe.core.run.migration import add_digests, with_stages
 from bitlathe.core.run.preparation import Prepared
 from bitlathe.core.run.reading import has_digest
@@ -170,6 +171,10 @@ def _forget(prepared: Prepared, work: WorkFolder, bad: set[Path], stale: list[in
         restarted.add(BACKWARD)
         if not progress.stage(MEASURE).finished:
             restarted.add(MEASURE)
+    is_comparing = not progress.stage(COMPARE).finished
+    if remeasures or comparison_path(work.path) in bad or (is_comparing and measuring & bad):
+        gone |= {comparison_path(work.path), *(path for path in measuring if path.name.startswith(COMPARE))}
+        restarted.add(COMPARE)
     if rewinds and progress.blocks_done:
         gone |= {*states, held_out}
         restarted |= {QUANTIZE, BACKWARD}  # a finished block's gradients have been deleted

@@ -114,6 +114,7 @@ class ReviewPage(SetupPage):
         together = [",".join(gpus)] if len(gpus) > 1 else []
         self.form.set_choices("device", ["auto", "cpu", *gpus, *together])
         self.form.set_shown("measurements", recipe.fitted or job.measurements is not None)
+        self.form.set_shown("compare_mixes", recipe.fitted)
         for form in self._forms:
             form.show_values(job)
         for part in (self.scored, self.add_scored, self.add_hosts):

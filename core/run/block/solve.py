@@ -51,8 +51,31 @@ def solve(
     The calibration is not changed, and can serve another plan. The solve lets go of each Hessian
     once it has used it, so a caller that needs the memory drops the calibration before iterating.
     """
-    linears = LinearSolver(plan, block, dtype, fishers)
+    return solve_linears(block, calibration, LinearSolver(plan, block, dtype, fishers), held_out)
+
+
+def solve_linears(
+    block: LoadedBlock,
+    calibration: BlockCalibration | None,
+    linears: LinearSolver,
+    held_out: HeldOutInputs | None = None,
+) -> Generator[Event, None, BlockResult]:
+    """`solve`, for a caller that goes on to use the `linears`."""
     return _BlockSolve(block, calibration, linears, held_out).run()
+
+
+def quantized_variant(block: LoadedBlock, linears: LinearSolver) -> nn.Module:
+    """The block with the linears that are solved so far."""
+    network = block.network
+    solved = {f"{module}.weight": module for module in linears.of_linears}
+    original = block.weights  # not through `block`, which would then hold a cycle
+
+    def weight(name: str) -> Tensor:
+        if name in solved:
+            return linears.effective(solved[name]).to(network.dtype)
+        return original[name]
+
+    return block.variant(LazyBlock(network.architecture, block.index, weight))
 
 
 class _BlockSolve:
@@ -125,7 +148,7 @@ class _BlockSolve:
                     statistics[input_] = yield from self._remeasured(calibration, input_, measured.sums)
             yield from self._solve([input_], statistics, current, routed)
             self._linears.share()
-            current = self._quantized_so_far()
+            current = quantized_variant(block, self._linears)
             if comparison.ends_attention(input_):  # which is then final, and need not run again
                 attention = input_
                 halfway = partial(comparison.after_attention, input_, current, states)
@@ -149,18 +172,6 @@ class _BlockSolve:
         if input_ not in calibration.overflowed:
             yield BlockFindings.of(self._block).statistics_not_finite(reader_name(input_))
         return found
-
-    def _quantized_so_far(self) -> nn.Module:
-        block, network, linears = self._block, self._block.network, self._linears
-        solved = {f"{module}.weight": module for module in linears.of_linears}
-        original = block.weights  # not through `block`, which would then hold a cycle
-
-        def weight(name: str) -> Tensor:
-            if name in solved:
-                return linears.effective(solved[name]).to(network.dtype)
-            return original[name]
-
-        return block.variant(LazyBlock(network.architecture, block.index, weight))
 
     def _solve(
         self,

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from bitlathe.core.events import Event
 from bitlathe.core.project.progress import MEASURE, Progress
+from bitlathe.core.run.mixes.samples import split_samples
 from bitlathe.core.run.preparation import Prepared
 from bitlathe.core.run.stages.allocate import AllocateStage
 from bitlathe.core.run.stages.backward import BackwardStage
+from bitlathe.core.run.stages.compare import CompareStage
 from bitlathe.core.run.stages.export import ExportStage
 from bitlathe.core.run.stages.measure import MeasureStage
 from bitlathe.core.run.stages.quantize import QuantizeStage
@@ -22,6 +24,9 @@ def stages_for(prepared: Prepared, progress: Progress, *, reuses: bool = False) 
     if recipe.fitted:
         if not progress.stage(MEASURE).finished:
             stages += [ReuseStage] if reuses else [BackwardStage, MeasureStage]
+        # Finished blocks have settled the mix.
+        if prepared.job.compare_mixes and not progress.sources and split_samples(prepared.samples):
+            stages.append(CompareStage)
         stages.append(AllocateStage)
     if recipe.method.refits and BackwardStage not in stages:
         stages.append(BackwardStage)

@@ -114,7 +114,7 @@ def _losses(
         for name, quantizer in alike.items():
             errors = (solver.solve(sample, quantizer).dequantize() - sample)[0]
             kls = torch.stack([_by_row(errors, each.columns) for each in costs]) * row_costs
-            found[name] = float(f"{kls.sum().abs().nan_to_num(0, 0, 0) / 2:.4g}")
+            found[name] = float(f"{kls.sum().abs().nan_to_num(0, 0, 0).item() / 2:.4g}")
     return found
 
 

@@ -27,6 +27,7 @@ OTHER = {
     "quant": {"format": "gguf", "quant": "Q4_0", "activations": "dynamic"},
     "workers": {"workers": 2},
     "threads": {"threads": 2},
+    "compare_mixes": {"compare_mixes": False},
     "eval": {"eval": True},
     "eval_data": {"eval": True, "eval_data": (str(Path(__file__).parents[3] / "README.md"),)},
     "task": {"eval": True, "task": ("own",)},
