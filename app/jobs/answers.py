@@ -177,8 +177,7 @@ def _find_models(request: messages.FindModels, send: Send) -> None:
 def _audit(request: messages.AuditCheckpoint, send: Send) -> None:
     from bitlathe.core.planning.grid import LARGEST_SHOWN
     from bitlathe.core.planning.verdicts import possible_tp_sizes
-    from bitlathe.core.repair.audit import audit
-    from bitlathe.core.repair.check import findings_of, verdict_of
+    from bitlathe.core.repair.check import audit_with_remedy, findings_of, verdict_of
     from bitlathe.core.repair.plan import plan_repair
     from bitlathe.core.report.kernels import kernel_rows
 
@@ -189,7 +188,7 @@ def _audit(request: messages.AuditCheckpoint, send: Send) -> None:
             return messages.RepairEstimate(tp=tp, refusal=str(error))
         return messages.RepairEstimate(tp=tp, steps=planned.steps, size_bytes=planned.size_bytes)
 
-    found = audit(request.checkpoint, request.target)
+    found = audit_with_remedy(request.checkpoint, request.target)
     usual = (tp for tp in possible_tp_sizes(found.architecture) if tp <= LARGEST_SHOWN)
     send(
         messages.Audited(
@@ -204,6 +203,7 @@ def _audit(request: messages.AuditCheckpoint, send: Send) -> None:
             estimates=tuple(map(estimate, sorted({request.target.tp, *usual}))),
             findings=tuple(findings_of(found)),
             fits=found.fit.fits,
+            settings=dict(found.quantization_config),
         )
     )
 

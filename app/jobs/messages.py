@@ -337,6 +337,7 @@ class Audited(Record):
     layers: tuple[tuple[str, str, str], ...]  # each kind's name, shape on each GPU and kernel
     estimates: tuple[RepairEstimate, ...]  # the target's TP size among them
     findings: tuple[Finding, ...]
+    settings: dict[str, Any] = Field(default_factory=dict)  # its quantization_config
 
 
 FromHost = HostRoom | Listing | ModelsFound | WantedUploads | WorkerState | Ended

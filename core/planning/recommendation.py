@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from bitlathe.core.architecture.model import Architecture
@@ -18,7 +19,7 @@ from bitlathe.core.planning.options import OF_SPLIT, export_title
 from bitlathe.core.planning.places import Place
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.planner import make_plan
-from bitlathe.core.planning.speed import plan_rate, roughly
+from bitlathe.core.planning.speed import TokenRate, plan_rate, roughly
 from bitlathe.core.settings import Target
 from bitlathe.core.system.disk import describe_bytes
 
@@ -43,6 +44,7 @@ class Recommendation:
     settings: dict[str, Any]  # fields of Target; they replace every earlier choice of an export and a place
     plan: Plan
     words: str
+    options: Sequence[Option] = ()  # all that fit there, among which it was chosen
 
     @property
     def title(self) -> str:
@@ -56,11 +58,14 @@ class Recommendation:
     def fits(self) -> bool | None:
         return self.plan.fit.fits
 
+    @cached_property
+    def rate(self) -> TokenRate | None:
+        return plan_rate(self.plan)
+
     @property
     def tokens_per_second(self) -> float | None:
         """For one request, by an estimate, unless `verify` has measured it."""
-        rate = plan_rate(self.plan)
-        return rate.alone if rate else None
+        return self.rate.alone if self.rate else None
 
 
 def recommend(
@@ -95,7 +100,7 @@ def recommend(
                 sized = planned(dict(plan.target) | {"quant": None, "size": size})
                 plan = sized if sized.verdict is plan.verdict and _warnings(sized) <= _warnings(plan) else plan
         settings = {name: getattr(plan.target, name) for name in there.settings}
-        return Recommendation(settings, plan, _words(plan, goal, there, there is not place, limit, best.loss))
+        return Recommendation(settings, plan, _words(plan, goal, there, there is not place, limit, best.loss), options)
 
     roomy = Target.checked(**(place.settings | {"gpu_memory": ROOMY}))
     options = _options(architecture, roomy, headers, source, any_engine=False)

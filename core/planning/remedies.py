@@ -32,18 +32,21 @@ def plan_remedies(
     errors = errors_among(plan.findings)
     if not any(error.setting in DEFAULTS for error in errors):
         return []
-
-    def judge(target: Target) -> tuple[Sequence[Finding], Fit, Sequence[Settings]]:
-        tried = make_plan(plan.source, target, headers)
-        tried = tried.with_findings(source(tried.engine.name))
-        return errors_among(tried.findings), tried.fit, [fix.settings for fix in tried.fixes]
-
-    least = least_change(plan.source, plan.target, judge, DEFAULTS)
+    least = least_change(plan.source, plan.target, plan_judge(plan.source, headers, source), DEFAULTS)
     remedies = [least] if least else []
     if not least or (plan.fit.fits is False and "context" in least):
         advice = advice or advise(plan.source, plan.target, headers, source)
         remedies[:0] = [option.settings for option in advice.closest if option.passes and option.loss][:1]
     return remedies
+
+
+def plan_judge(architecture: Architecture, headers: Headers | None, source: Source) -> Judge:
+    def judge(target: Target) -> tuple[Sequence[Finding], Fit, Sequence[Settings]]:
+        tried = make_plan(architecture, target, headers)
+        tried = tried.with_findings(source(tried.engine.name))
+        return errors_among(tried.findings), tried.fit, [fix.settings for fix in tried.fixes]
+
+    return judge
 
 
 def followable_findings(plan: Plan, headers: Headers | None, found: Sequence[Finding]) -> list[Finding]:
@@ -83,11 +86,14 @@ def with_remedies(findings: Sequence[Finding], target: Target, remedies: Sequenc
     result = []
     for finding in findings:
         if finding.severity == "error" and finding.setting in DEFAULTS:
-            is_replaced = "--" in finding.advice or finding.code in (NO_ROOM, SPILLS)
-            advice = words if is_replaced else f"{finding.advice} {words}".strip()
+            advice = words if advises_options(finding) else f"{finding.advice} {words}".strip()
             finding = finding.model_copy(update={"advice": advice})
         result.append(finding)
     return result
+
+
+def advises_options(finding: Finding) -> bool:
+    return "--" in finding.advice or finding.code in (NO_ROOM, SPILLS)
 
 
 def _reset(setting: str) -> Iterator[Settings]:

@@ -85,11 +85,11 @@ def examine(
         raise Refused("--as-is audits a quantized checkpoint, into which no adapter can be merged. Leave one out.")
     is_export = origin.is_export()
     if as_is or (is_export and not as_source and not origin.adapter):
-        return _audited(str(fetch_tokenizer(model, revision)) if revision else model, target)
+        return audit_with_remedy(str(fetch_tokenizer(model, revision)) if revision else model, target)
     return _plan_source(origin, target)
 
 
-def _audited(model: str, target: Target) -> Audit:
+def audit_with_remedy(model: str, target: Target) -> Audit:
     """Only the server's settings can mend a checkpoint that is already made."""
 
     def judge(there: Target) -> tuple[list[Finding], Fit, list[Settings]]:

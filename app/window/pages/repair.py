@@ -1,13 +1,15 @@
 """Repair: where an already quantized checkpoint loads, and an exact rewrite for where it does not."""
 
+import json
 from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QResizeEvent
-from PySide6.QtWidgets import QTreeWidgetItem
+from PySide6.QtWidgets import QTreeWidgetItem, QWidget
 
 from bitlathe.app.jobs.messages import AuditCheckpoint, Audited, Repair, RepairEstimate
+from bitlathe.app.window.pages.model import LONGEST_CONFIG
 from bitlathe.app.window.pages.page import ROOMY_HEIGHT, Page
 from bitlathe.app.window.state.draft import HOST_EXPORTS
 from bitlathe.app.window.state.naming import absolute, located, model_name, unused_folder
@@ -15,12 +17,13 @@ from bitlathe.app.window.state.session import Session
 from bitlathe.app.window.state.totals import Totals
 from bitlathe.app.window.threads.task import Task
 from bitlathe.app.window.widgets import dialogs
-from bitlathe.app.window.widgets.basics import STRETCH, button, card, column, panel, paragraph, row, rule
+from bitlathe.app.window.widgets.basics import STRETCH, button, card, column, label, panel, paragraph, row, rule
+from bitlathe.app.window.widgets.checkpoint_list import CheckpointList
 from bitlathe.app.window.widgets.form import Form
 from bitlathe.app.window.widgets.host_picker import HostPicker
-from bitlathe.app.window.widgets.notices import Banner, Busy, FindingList, Placeholder, with_code
+from bitlathe.app.window.widgets.notices import Banner, Busy, FindingList, with_code, with_icon
 from bitlathe.app.window.widgets.picker import ModelPicker
-from bitlathe.app.window.widgets.readouts import CommandLine, FigureBox, Table
+from bitlathe.app.window.widgets.readouts import CommandLine, FigureBox, Table, text_view
 from bitlathe.core.engines.registry import DEFAULT_ENGINE, engine_for
 from bitlathe.core.findings import by_severity
 from bitlathe.core.report.kernels import KERNEL_HEADINGS
@@ -31,11 +34,18 @@ from bitlathe.core.settings import Job, Target, on_page
 from bitlathe.core.system.disk import describe_bytes
 
 SETTLE_MS = 300
-TALLEST = 700  # pixels; any more would be empty
 SERVER = on_page("server")
 HOW = (
     "A repair splits groups or pads with zeros. It needs no calibration, changes no output, "
     "and leaves the checkpoint itself as it is."
+)
+MENDS = (
+    ("good", "Groups that do not divide among the GPUs", "They are split, and each part repeats its group's scale."),
+    ("good", "Widths that no fast kernel takes", "MLPs and experts are padded with zeros."),
+    ("good", "Faults in its files", "Wrong skip lists, missing settings, stale indexes and misnamed tensors."),
+    ("error", "Columns that really are reordered", "Splitting such groups would need new scales."),
+    ("error", "A TP size that does not divide the heads", "The check lists those that do."),
+    ("error", "A format that the engine has no kernel for", "Quantize the original model again."),
 )
 
 
@@ -71,20 +81,22 @@ class RepairPage(Page):
         self.estimates.itemActivated.connect(self._choose_tp)
         self.estimates.itemClicked.connect(self._choose_tp)
         self.layers = Table("Layers and their kernels", KERNEL_HEADINGS)
-        self._layers = card((self.layers, 1), title="Layers and their kernels")
+        self.settings = text_view("How it says that it is quantized", fixed=True)
+        layers = card((self.layers, 1), title="Layers and their kernels")
+        settings = card((self.settings, 1), title="How it says that it is quantized")
+        self._layers = panel(row((layers, 1), (settings, 1), spacing=12))
         findings = card((self.findings, 1), title="Findings")
         estimates = card((self.estimates, 1), title="At each TP size")
         middle = row((findings, 1), (estimates, 1), spacing=12)
         self._found = panel(column(figures, (middle, 1), (self._layers, 1), self._destination, spacing=12))
-        self._nothing = Placeholder(
-            "wrench", "No checkpoint yet", "Give its folder or Hub id above, or drop a folder here."
-        )
+        self.checkpoints = CheckpointList(session, self.choose)
+        self._nothing = card((self.checkpoints, 1), title="Quantized checkpoints at hand")
+        self._mends = _what_it_mends()
         self._server = card(self.form, rule(), paragraph(HOW, "muted"), STRETCH, title="Server", width=316)
         busy = Busy(self.auditing, "Checking…"), Busy(self.repairing, "Repairing…")
-        answer = column(*busy, self.verdict, (self._found, 1), (self._nothing, 1), spacing=12)
-        body = panel(row(self._server, (answer, 1), spacing=12))
-        body.setMaximumHeight(TALLEST)
-        self.lay_out(column(self.picker, (body, 999), STRETCH, spacing=12))
+        answer = column(*busy, self.verdict, (self._found, 1), (self._nothing, 1), self._mends, spacing=12)
+        body = row(self._server, (answer, 1), spacing=12)
+        self.lay_out(column(self.picker, (body, 1), spacing=12))
         self.start = button("Repair", self._repair, "primary")
         self.start.setMinimumWidth(110)
         self.add_buttons(self.start)
@@ -100,7 +112,12 @@ class RepairPage(Page):
         return next((each for each in estimates if each.tp == self.job.tp), None)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
-        self._layers.setVisible(self.height() >= ROOMY_HEIGHT)
+        self._arrange()
+
+    def _arrange(self) -> None:
+        roomy = self.height() >= ROOMY_HEIGHT
+        self._layers.setVisible(roomy)
+        self._mends.setVisible(roomy or not self.job.model)
 
     def totals(self) -> Totals:
         if self.audit is None:
@@ -133,6 +150,8 @@ class RepairPage(Page):
         self.output.show_values(self.job)
         self._found.setVisible(audit is not None)
         self._nothing.setVisible(audit is None and finished is None)
+        self.checkpoints.refresh()
+        self._arrange()
         self.output.setVisible(finished is None)
         self.serve.setVisible(finished is not None)
         settled = not (self.auditing.busy or self.repairing.busy or self._settle.isActive())
@@ -177,6 +196,9 @@ class RepairPage(Page):
         whose = "the repaired copy" if finished else "as it is"
         figures["Loads at TP"].set(tp_sizes, "not known for sure" if audit.loads is None else whose)
         self.layers.set_rows(audit.layers)
+        settings = json.dumps(audit.settings, indent=2)[:LONGEST_CONFIG]
+        if settings != self.settings.toPlainText():
+            self.settings.setPlainText(settings)
         self.findings.set(by_severity(audit.findings))
         rows = (_estimate_row(each, each.tp in audit.tp_sizes) for each in audit.estimates)
         for item, each in zip(self.estimates.set_rows(rows), audit.estimates, strict=True):
@@ -225,6 +247,18 @@ class RepairPage(Page):
             output = self.job.output if self._host else absolute(self.job.output)
             request = Repair(checkpoint=self.job.model, output=output, target=self._target)
             self.repairing.start(request, self._host)
+
+
+def _what_it_mends() -> QWidget:
+    lists = []
+    for tone, heading in (("good", "A repair mends"), ("error", "It cannot mend")):
+        entries = [
+            with_icon(tone, panel(column(paragraph(title), paragraph(words, "caption"), spacing=0)))
+            for kind, title, words in MENDS
+            if kind == tone
+        ]
+        lists.append(column(label(heading, "heading"), *entries, STRETCH, spacing=6))
+    return card(row(*((each, 1) for each in lists)))
 
 
 def _offer(estimate: RepairEstimate, audit: Audited) -> str:

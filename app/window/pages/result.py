@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from PySide6.QtCore import QUrl
-from PySide6.QtGui import QDesktopServices
-from PySide6.QtWidgets import QTabWidget, QWidget
+from PySide6.QtCore import QTimer, QUrl
+from PySide6.QtGui import QDesktopServices, QResizeEvent
+from PySide6.QtWidgets import QWidget
 
-from bitlathe.app.window.pages.page import Page
+from bitlathe.app.window.pages.page import ROOMY_HEIGHT, Page
 from bitlathe.app.window.state.session import Session
 from bitlathe.app.window.state.status import export_location
 from bitlathe.app.window.widgets import dialogs
@@ -15,7 +15,6 @@ from bitlathe.app.window.widgets.basics import (
     button,
     card,
     column,
-    fill,
     panel,
     paragraph,
     replace_items,
@@ -23,8 +22,11 @@ from bitlathe.app.window.widgets.basics import (
     scrolling,
     tooltip,
 )
+from bitlathe.app.window.widgets.charts import DASHED
 from bitlathe.app.window.widgets.judge import JudgeDialog
+from bitlathe.app.window.widgets.loss_plot import LossPlot, Series
 from bitlathe.app.window.widgets.notices import Banner, FindingList, Placeholder, with_icon
+from bitlathe.app.window.widgets.panes import Panes
 from bitlathe.app.window.widgets.passages import Passages
 from bitlathe.app.window.widgets.prompt_box import PromptBox
 from bitlathe.app.window.widgets.readouts import CommandLine, FigureBox, Table, copy_button
@@ -34,13 +36,14 @@ from bitlathe.core.events import Finished
 from bitlathe.core.finding_kinds import kind_of
 from bitlathe.core.findings import by_severity, errors_among
 from bitlathe.core.project.runs import RunRecord
+from bitlathe.core.report.curves import curves
 from bitlathe.core.report.summary import RunSummary
 from bitlathe.core.report.wording import describe_start, duration, headlines, layer_headings, layer_row, serve_heading
 
 WORST = 10
 WARNINGS = 3  # named above the figures
-ANSWERS, PREDICTIONS, CHECKS, FINDINGS = 0, 1, 2, 4  # places of tabs, on the left
-PASSAGES, OTHERS = 0, 2  # and on the right
+ROOMY_WIDTH = 1500
+CURVES = "Each block's median layer, from its best to its worst. Plain rounding is dashed."
 JUDGE = "Compare any export with its original, on rows of your own: a folder, a GGUF or one from the Hub."
 
 
@@ -63,27 +66,17 @@ class ResultPage(Page):
         self.server.chat_wanted.connect(self._show_chat)
         self.server.verified.connect(session.runner.listed)  # Runs shows the speed
         self.assessments, self.passages = Assessments(), Passages()
-        self.tabs = _tabs(
-            "Details of the result",
-            {
-                "Right answers": self.answers,
-                "Predictions": self.assessments,
-                "Checks": self.checks,
-                "Worst layers": self.worst,
-                "": self.findings,
-            },
-        )
-        self.texts = _tabs(
-            "The export beside the original",
-            {"Where it differs most": self.passages, "Chat": self.prompt, "Run it elsewhere": self.others},
-        )
-        details = row((card((self.tabs, 1)), 1), (card((self.texts, 1)), 1), spacing=12)
+        self.plot = LossPlot("block")
+        self._curves = panel(column((self.plot, 1), paragraph(CURVES, "caption"), spacing=2))
+        self.panes = self._panes()
         figures = card(row(*((figure, 1) for figure in self.figures)))
         self.judge_other = button("Judge an export…", self._judge, tip=JUDGE)
-        nothing = Placeholder("flag", "No result yet", "", self.link("Go to Run", "run", "primary"), self.judge_other)
+        self._ways = self.link("Choose a model", "start", "primary"), self.link("Go to Run", "run", "primary")
+        self._earlier = self.link("See earlier runs", "runs")
+        nothing = Placeholder("flag", "No result yet", "", *self._ways, self._earlier, self.judge_other)
         self.where = paragraph("", "caption")
         commands = card(self.server, self.serve, self.upload, self.where, spacing=6)
-        self.lay_out(column(self.verdict, self.cautions, figures, (details, 1), commands, spacing=10), nothing)
+        self.lay_out(column(self.verdict, self.cautions, figures, (self.panes, 1), commands, spacing=10), nothing)
         self.report = button(
             "Save the report…", self._save_report, "primary", "One HTML file, with plots and settings."
         )
@@ -93,6 +86,29 @@ class ResultPage(Page):
         self.judge = button("Judge an export…", self._judge, tip=JUDGE)
         self.add_buttons(self.folder, self.copy_place, self.judge, self.duplicate, self.report)
         self.watch(session.runner.listed, session.runner.progressed)
+
+    def _panes(self) -> Panes:
+        titles = {
+            self.answers: "Right answers",
+            self.assessments: "Predictions",
+            self.checks: "Checks",
+            self.worst: "Worst layers",
+            self.findings: "Findings",
+            self.passages: "Where it differs most",
+            self.prompt: "Chat",
+            self.others: "Run it elsewhere",
+            self._curves: "Error of each block",
+        }
+        scores, records = [self.answers, self.assessments], [self.checks, self.worst, self.findings]
+        narrow = [[*scores, *records]], [[self.passages, self.prompt, self.others]]
+        roomy = [scores, records], [[self.passages], [self._curves]], [[self.prompt, self.others]]
+        return Panes("Details of the result", titles, narrow, roomy)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        roomy = self.width() >= ROOMY_WIDTH and self.height() >= ROOMY_HEIGHT
+        if roomy != self.panes.roomy:
+            self.panes.set_roomy(roomy)
+            QTimer.singleShot(0, self, self._draw)
 
     def refresh(self) -> None:
         record = self.session.shown_record
@@ -106,6 +122,9 @@ class ResultPage(Page):
         if record and finished:
             self._show(record, finished)
         elif self.placeholder:
+            for way, applies in zip(self._ways, (record is None, record is not None), strict=True):
+                way.setVisible(applies)
+            self._earlier.setVisible(any(each.finished for each in self.session.runner.records.values()))
             self.about.setText("The export's size and quality, and the line that serves it.")
             self.placeholder.body.setText(
                 f"{record.name} has not finished." if record else "It appears when a run ends."
@@ -130,7 +149,6 @@ class ResultPage(Page):
         self.cautions.setVisible(bool(warnings))
         self.serve.set(finished.serve_command, serve_heading(finished))
         replace_items(self.others, *(_command(*each) for each in finished.other_commands))
-        self.texts.setTabVisible(OTHERS, bool(finished.other_commands))
         self.upload.set(finished.upload_command)
         self.upload.setVisible(bool(finished.upload_command))
         replace_items(self.checks, *(with_icon("good", paragraph(check)) for check in finished.checks), spacing=5)
@@ -140,23 +158,30 @@ class ResultPage(Page):
         self.passages.set(finished)
         self.verdict.set(finished)
         self.answers.show_tasks(finished)
-        self.tabs.setTabVisible(ANSWERS, bool(finished.tasks))
-        self.tabs.setTabVisible(PREDICTIONS, bool(finished.assessments))
-        self.tabs.setCurrentIndex(ANSWERS if finished.tasks else PREDICTIONS if finished.assessments else CHECKS)
-        self.texts.setTabVisible(PASSAGES, any(each.passages for each in finished.assessments))
-        self.texts.setCurrentIndex(PASSAGES if self.texts.isTabVisible(PASSAGES) else PASSAGES + 1)
+        has_passages = any(each.passages for each in finished.assessments)
+        shown = {self.answers: finished.tasks, self.assessments: finished.assessments, self.passages: has_passages}
+        shown |= {self.others: finished.other_commands, self._curves: summary.layers}
+        self.panes.set_shown({page: bool(content) for page, content in shown.items()})
+        QTimer.singleShot(0, self, self._draw)  # apart, as a large model's curves take a while
         self.worst.set_headings(layer_headings(summary))
         self.worst.set_rows(layer_row(layer) for layer in summary.worst_layers(WORST))
         findings = by_severity(summary.findings)
         self.findings.set(findings)
         if errors_among(findings):
-            self.tabs.setCurrentIndex(FINDINGS)
-        self.tabs.setTabText(FINDINGS, f"Findings ({len(findings):,})")
+            self.panes.raise_page(self.findings)
+        self.panes.set_title(self.findings, f"Findings ({len(findings):,})")
         self.prompt.set(record.job, record.host)
         self.server.set(record)
 
     def _show_chat(self) -> None:
-        self.texts.setCurrentIndex(PASSAGES + 1)
+        self.panes.raise_page(self.prompt)
+
+    def _draw(self) -> None:
+        if self.panes.roomy and (record := self.session.shown_record):
+            summary = self.session.runner.summary(record.id)
+            drawn = curves(summary, None)
+            plain = Series(drawn.x, drawn.rtn_error, "baseline", "Plain rounding", DASHED, faint=True)
+            self.plot.set([plain, Series(drawn.x, drawn.error, "accent", "This run", banded=True)], summary.block_count)
 
     def _judge(self) -> None:
         record = self.session.shown_record
@@ -195,15 +220,3 @@ def _warnings(summary: RunSummary) -> list[str]:
     titles = [kind.title for kind in kinds if not kind.caution]
     more = f"; and {len(titles) - WARNINGS} more" if len(titles) > WARNINGS else ""
     return [f"See Findings: {'; '.join(titles[:WARNINGS])}{more}."] if titles else []
-
-
-def _tabs(name: str, contents: dict[str, QWidget]) -> QTabWidget:
-    tabs = QTabWidget()
-    tabs.setAccessibleName(name)
-    tabs.setMinimumHeight(200)
-    fill(tabs)
-    for title, content in contents.items():
-        layout = column(content)
-        tabs.addTab(panel(layout), title)
-        layout.setContentsMargins(0, 9, 0, 0)
-    return tabs

@@ -20,6 +20,7 @@ from bitlathe.app.window.widgets.host_picker import HostPicker, describe_machine
 from bitlathe.app.window.widgets.notices import Banner, Busy, FindingList, progress_bar, set_share, with_code
 from bitlathe.app.window.widgets.overview import Overview
 from bitlathe.app.window.widgets.readouts import FigureBox, copy_button
+from bitlathe.app.window.widgets.remedy_list import RemedyList
 from bitlathe.core.findings import by_severity
 from bitlathe.core.project.hosts import on_host
 from bitlathe.core.report.settings import quantize_command
@@ -68,7 +69,8 @@ class ReviewPage(SetupPage):
         trial = card((self.trial, 1), title="Try one block", width=316, spacing=6)
         side = column(card(self.form, self.machine, width=316), (trial, 1), spacing=12)
         # The field lies below the list, so that a tick stays under the mouse when it appears.
-        listed = card((self.findings, 1), self.allowed, title="Findings")
+        self.remedies = RemedyList(session)
+        listed = card((self.findings, 1), self.remedies, self.allowed, title="Findings")
         findings = column(destination, (listed, 1), spacing=12)
         middle = row((findings, 1), side, spacing=12)
         self.lay_out(column(self.verdict, figures, (middle, 1), (self.overview, 1), spacing=12), self.no_model())
@@ -78,7 +80,7 @@ class ReviewPage(SetupPage):
         self.start.setMinimumWidth(110)
         self.add_buttons(self.copy, self.queue, self.start)
         self.watch(self.trial.task.changed, session.preview.task.changed, session.scoring.task.changed)
-        self.watch(session.gpu_search.changed)
+        self.watch(session.gpu_search.changed, session.remedies.ready)
 
     def showEvent(self, event: QShowEvent) -> None:
         """The data, the output folder and the free space may all have changed."""
@@ -123,7 +125,8 @@ class ReviewPage(SetupPage):
         self.add_hosts.setVisible(draft.host is not None)
         self._show_overview()
         self.trial.refresh()
-        self.findings.set(by_severity([*draft.findings, *self.trial.summary.findings]))
+        self.findings.set(by_severity([*self.session.remedies.findings(draft), *self.trial.summary.findings]))
+        self.remedies.refresh()
         self.verdict.say(*self._verdict())
         if plan and estimate:
             original = (draft.model and draft.model.weight_bytes) or 2 * plan.source.parameters

@@ -59,7 +59,8 @@ class RunPage(Page):
             "chart-line",
             "No run yet",
             "A run shows here live, layer by layer.",
-            self.link("Go to Review", "review", "primary"),
+            self.link("Choose a model", "start", "primary"),
+            self.link("Go to Review", "review"),
         )
         self.lay_out(body, nothing)
         self.fold = button("Findings and log", lambda: None, "chip")

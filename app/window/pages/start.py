@@ -12,18 +12,32 @@ from bitlathe.app.window.state.session import Session
 from bitlathe.app.window.state.simple_path import SimplePath
 from bitlathe.app.window.state.totals import Totals
 from bitlathe.app.window.widgets import dialogs
-from bitlathe.app.window.widgets.basics import button, card, column, label, one_line, row, rule
+from bitlathe.app.window.widgets.basics import (
+    STRETCH,
+    button,
+    card,
+    column,
+    label,
+    one_line,
+    panel,
+    paragraph,
+    row,
+    rule,
+)
+from bitlathe.app.window.widgets.fit import FitGauge
 from bitlathe.app.window.widgets.host_picker import HostPicker, describe_machine
 from bitlathe.app.window.widgets.model_search import ModelSearch
 from bitlathe.app.window.widgets.notices import Banner
 from bitlathe.app.window.widgets.other_goals import OtherGoals
 from bitlathe.app.window.widgets.questions import Questions
 from bitlathe.app.window.widgets.recommended import Recommended
+from bitlathe.app.window.widgets.trade_off import TradeOff
 from bitlathe.core.project.runs import RunRecord
 from bitlathe.core.report.wording import plural
 
 ABOUT = "Three questions lead to one recommendation. Rest the pointer on any term to see what it means."
 DEMO = "Quantize SmolLM2-135M-Instruct on general text. A 270 MB download, and no GPU is needed."
+MEMORY = "It must hold the weights, the server itself, and a cache for the conversation."
 RECENT = 3  # projects; the File menu has the rest
 
 
@@ -49,15 +63,20 @@ class StartPage(Page):
         machine = row(label("Make it on", "muted"), self.host, (self.machine, 1), spacing=8)
         answer = card((self.recommended, 1), rule(), machine, spacing=8)
         self.other_goals = OtherGoals(self.path)
-        self._other_goals = card((self.other_goals, 1), title="What each choice would give")
+        self.trade_off = TradeOff(self.path)
+        self.gauge, self.memory = FitGauge(), paragraph("", "muted")
+        goals = card(self.other_goals, title="What each choice would give", spacing=4)
+        memory = card(self.gauge, self.memory, STRETCH, title="Memory where it will run")
+        plot = card((self.trade_off, 1), title="Size against loss", spacing=4)
+        self._more = panel(row((column(goals, (memory, 1)), 3), (plot, 2)))
         asking = row((model, 1), (self.questions, 1))
-        self.lay_out(column(self.unfinished, self.host_problem, (asking, 1), answer, self._other_goals))
+        self.lay_out(column(self.unfinished, self.host_problem, (asking, 1), answer, (self._more, 1)))
         self.sweep = self.link("Compare several…", "sweep")
         self.wizard = button("Open the full wizard", self._open_wizard, tip="Every setting of this same job.")
         self.start = button("Start", self._start, "primary")
         self.start.setMinimumWidth(110)
         self.add_buttons(self.sweep, self.wizard, self.start)
-        self.watch(session.runner.listed, session.gpu_search.changed, self.path.changed)
+        self.watch(session.runner.listed, session.sweeper.changed, session.gpu_search.changed, self.path.changed)
 
     def first_stop(self) -> QWidget:
         return self.picker.field
@@ -69,8 +88,8 @@ class StartPage(Page):
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         roomy = self.height() >= ROOMY_HEIGHT
-        if roomy == self._other_goals.isHidden():
-            self._other_goals.setVisible(roomy)
+        if roomy == self._more.isHidden():
+            self._more.setVisible(roomy)
             self._refresh_in_view()
 
     def refresh(self) -> None:
@@ -80,8 +99,8 @@ class StartPage(Page):
         if not self.path.pending:
             session.check_data()
         self.start.setEnabled(self.recommended.refresh())
-        if not self._other_goals.isHidden():
-            self.other_goals.refresh()
+        if not self._more.isHidden():
+            self._show_more()
         self.sweep.setEnabled(session.draft.plan is not None)
         self.machine.setText(describe_machine(session))
         if problem := session.draft.host_problem:
@@ -91,15 +110,25 @@ class StartPage(Page):
         self._offer_to_resume()
         self._list_recent(session.preferences.recent[:RECENT])
 
+    def _show_more(self) -> None:
+        self.other_goals.refresh()
+        self.trade_off.refresh()
+        plan = None if self.path.pending else self.session.draft.plan
+        self.gauge.set(plan)
+        self.gauge.setVisible(plan is not None)
+        self.memory.setText(f"An estimate. {plan.fit}" if plan and plan.loads else MEMORY)
+
     def _offer_to_resume(self) -> None:
         record, runner = self._interrupted(), self.session.runner
         if record:
             self.unfinished.say("info", f"{record.name} did not finish. Resume goes on where it left off.")
+        elif self._has_sweep_left:
+            self.unfinished.say("info", "A sweep did not finish. Resume goes on where it left off.")
         elif runner.queued and not runner.active:
             self.unfinished.say("info", f"The queue holds {plural(len(runner.queued), 'run')}, and nothing is running.")
         else:
             self.unfinished.hide()
-        self.resume.setText("Resume" if record else "Start the queue")
+        self.resume.setText("Resume" if record or self._has_sweep_left else "Start the queue")
 
     def _list_recent(self, paths: list[Path]) -> None:
         if paths == self._listed:
@@ -116,6 +145,10 @@ class StartPage(Page):
                 self._recent.addWidget(widget)
             self._recent.addStretch()
 
+    @property
+    def _has_sweep_left(self) -> bool:
+        return self.session.sweeper.can_resume and not self.session.runner.active
+
     def _interrupted(self) -> RunRecord | None:
         """The latest run that was not merely queued or refused, if it is unfinished."""
         records = reversed(self.session.runner.records.values())
@@ -131,4 +164,9 @@ class StartPage(Page):
 
     def _resume(self) -> None:
         with dialogs.refusals_shown(self, "The run cannot start."):
-            self.session.start((self._interrupted() or self.session.runner.queued[0]).id)
+            record, sweeper = self._interrupted(), self.session.sweeper
+            if not record and sweeper.sweep and self._has_sweep_left:
+                sweeper.start(sweeper.sweep)
+                self.session.go("sweep")
+            else:
+                self.session.start((record or self.session.runner.queued[0]).id)

@@ -31,13 +31,13 @@ from bitlathe.app.window.widgets.basics import (
 from bitlathe.app.window.widgets.host_picker import HostPicker
 from bitlathe.app.window.widgets.notices import Placeholder, with_icon
 from bitlathe.app.window.widgets.sweep_result import SweepResult
-from bitlathe.core.events import Failed
 from bitlathe.core.project.runs import RunRecord
 from bitlathe.core.project.sweeps import Candidate, SweepFinished, check_candidates
 from bitlathe.core.settings import Job, Target
 from bitlathe.core.system.disk import describe_bytes
 
 ABOUT = "Make several exports in one go, and see which to keep. They share much of the work."
+REPLACE = "Start the new one"
 EMPTY = "Choose the candidates on the left, and press Start. Their table, a plot and a recommendation appear here."
 
 
@@ -92,7 +92,8 @@ class SweepPage(Page):
         self._empty.setVisible(sweeper.sweep is None)
         ending = sweeper.sweep.ending if sweeper.sweep else None
         self.stop.setVisible(sweeper.worker is not None)
-        self.resume.setVisible(isinstance(ending, Failed))
+        self.stop.setEnabled(sweeper.worker is not None and not sweeper.worker.stopping)
+        self.resume.setVisible(sweeper.can_resume)
         if sweeper.sweep:
             self.result.refresh(sweeper.sweep)
         self.open.setVisible(isinstance(ending, SweepFinished))
@@ -169,6 +170,10 @@ class SweepPage(Page):
 
     def _start(self) -> None:
         draft, earlier = self.session.draft, self.session.sweeper.sweep
+        if earlier and self.session.sweeper.can_resume:
+            detail = f"The window could no longer resume it. What it has made stays in {earlier.job.output}."
+            if dialogs.ask(self, "The last sweep did not finish.", detail, REPLACE, "Cancel") != REPLACE:
+                return
         chosen = tuple(each.candidate for each in self.planned or ())
         taken = self.session.taken_folders()
         taken |= {folder.parent for folder in taken} | ({earlier.job.output} if earlier else set())

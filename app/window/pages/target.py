@@ -18,6 +18,7 @@ from bitlathe.app.window.widgets.fit import FitGauge, GpuList
 from bitlathe.app.window.widgets.form import Form
 from bitlathe.app.window.widgets.grid import Grid
 from bitlathe.app.window.widgets.notices import Placeholder
+from bitlathe.app.window.widgets.remedy_list import RemedyList
 from bitlathe.app.window.widgets.size_slider import SizeSlider
 from bitlathe.core.engines.registry import engine_for
 from bitlathe.core.formats.registry import FORMATS
@@ -29,7 +30,7 @@ from bitlathe.core.settings import on_page
 CARDS, PARTS = ("gpu_memory", "pp"), ("attention_format", "head_bits", "kv_cache")
 ROOMY = QSize(1480, 820)  # from this size on, the grid and what fits are both in view
 Direction = QBoxLayout.Direction
-GPU_LIST = "On each GPU, at this TP size"
+GPU_LIST = "This export on other GPUs"
 
 
 class TargetPage(SetupPage):
@@ -49,7 +50,7 @@ class TargetPage(SetupPage):
         self.lay_out(column(goals, (body, 1), spacing=12), self.no_model())
         self.next = button("Next", self._go_on, "primary")
         self.add_buttons(self.link("Back", "model"), self.next)
-        self.watch(self.alternatives.ready)
+        self.watch(self.alternatives.ready, session.remedies.ready)
 
     def _settings(self) -> QLayout:
         self.server = Form(*(name for name in on_page("server") if name not in CARDS))
@@ -66,7 +67,7 @@ class TargetPage(SetupPage):
         self.sizer = SizeSlider()
         self.gauge = FitGauge()
         self.grid = Grid()
-        self.explanation, self.advice, self.gpus = Explanation(), AdviceList(), self._gpu_list()
+        self.explanation, self.advice, self.gpus = Explanation(self.session), AdviceList(), self._gpu_list()
         self.sizer.form.edited.connect(self.edit)
         self.grid.chosen.connect(self._choose)
         for signal in (self.sizer.edited, self.explanation.chosen):
@@ -74,9 +75,11 @@ class TargetPage(SetupPage):
         self.advice.chosen.connect(lambda settings: self.session.change(**settings, measurements=None))
         self._grid, self._explanation = card((self.grid, 1)), card((self.explanation, 1))
         self._advice, self._gpus = card((self.advice, 1)), card((self.gpus, 1), title=GPU_LIST, spacing=4)
-        self._below = below = row((self._explanation, 4), (self._advice, 5), (self._gpus, 5), spacing=12)
+        self._below = below = row((self._explanation, 4), (self._advice, 6), (self._gpus, 5), spacing=12)
         self._answer = panel(column(self._grid, (below, 1), spacing=12))
-        self._nonsense = Placeholder("warning", NONSENSE, "")
+        self.remedies = RemedyList(self.session)
+        self.remedies.setMinimumWidth(420)
+        self._nonsense = Placeholder("warning", NONSENSE, "", self.remedies)
         self._cards = panel(row(*((self.beside[name], 1) for name in CARDS), spacing=16))
         self._parts = panel(row(*((self.beside[name], 1) for name in PARTS), spacing=16))
         room = card(self._cards, self._parts, self.sizer, self.gauge, spacing=6)
@@ -132,6 +135,7 @@ class TargetPage(SetupPage):
         self._answer.setVisible(bool(plan or grid))
         self._nonsense.setVisible(not (plan or grid))
         self._nonsense.body.setText(in_window_words(str(draft.target_problem or "")))
+        self.remedies.refresh(wanted=not (plan or grid))
         if grid and plan:
             key = (plan.scheme.group_size, job.tp)
             self.grid.set(grid, key)

@@ -1,7 +1,9 @@
 """Answers that take too long to work out between two frames, such as the whole grid."""
 
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from PySide6.QtCore import QObject, QThread
@@ -9,6 +11,8 @@ from PySide6.QtCore import QObject, QThread
 T = TypeVar("T")
 # The window waits this long for Python's lock at each call from Qt; 5 ms by default.
 SWITCH_SECONDS = 0.0002
+_LOCK = threading.Lock()
+_intervals: list[float] = []  # as each thread at work found it
 
 
 class Background(QThread):
@@ -47,10 +51,22 @@ class Background(QThread):
     def run(self) -> None:
         assert self._question
         name, key, work = self._question
-        usual, answer = sys.getswitchinterval(), None
-        sys.setswitchinterval(SWITCH_SECONDS)
+        answer = None
         try:
-            answer = work()
+            with _quick_switches():
+                answer = work()
         finally:  # a question that raised is not asked again and again
-            sys.setswitchinterval(usual)
             self._answers[name], self._question = (key, answer), None
+
+
+@contextmanager
+def _quick_switches() -> Iterator[None]:
+    """The interval is the whole process's, so it goes back only when no such thread is left."""
+    with _LOCK:
+        _intervals.append(sys.getswitchinterval())
+        sys.setswitchinterval(SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        with _LOCK:
+            sys.setswitchinterval(_intervals.pop())

@@ -18,6 +18,7 @@ from bitlathe.app.window.state.draft import BLANK, HOST_EXPORTS, NO_GPUS, NOT_OF
 from bitlathe.app.window.state.journals import Journals
 from bitlathe.app.window.state.naming import absolute, export_name, located, unused_folder
 from bitlathe.app.window.state.preferences import load_preferences, save_preferences
+from bitlathe.app.window.state.remedies import Remedies
 from bitlathe.app.window.state.runner import Runner
 from bitlathe.app.window.state.sweeper import Sweeper
 from bitlathe.app.window.threads.task import Task
@@ -60,6 +61,7 @@ class Session(QObject):
         self.journals = Journals(self.runner)
         self.sweeper = Sweeper(self, folders.data, self.runner)
         self.draft = Draft()
+        self.remedies = Remedies(self)
         self.project: Path | None = None
         self.project_runs: list[str] = []
         self.shown: str | None = None  # the run on the Run and Result screens

@@ -12,6 +12,7 @@ from PySide6.QtCore import QObject, QTimer, Signal
 from bitlathe.app.jobs.follower import ConnectionLost, RunFollower
 from bitlathe.app.jobs.messages import Message
 from bitlathe.app.window.state.runner import REDRAW_MS, Runner
+from bitlathe.app.window.threads.relay import LogReader
 from bitlathe.app.window.threads.sweep_follower import SweepFollowerThread
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Failed, LayerDone, Phase
@@ -49,6 +50,7 @@ class Sweeper(QObject):
         self.stop_on_exit: bool | None = None  # None: unless it is on a host
         self.progress: dict[str, RunSummary] = {}  # by candidate; without the layers
         self.latest: Phase | ConnectionLost | None = None  # of the sweep as a whole
+        self._reader: LogReader | None = None
         self._redraw = QTimer(self, singleShot=True, interval=REDRAW_MS)
         self._redraw.timeout.connect(self.changed)
 
@@ -56,6 +58,14 @@ class Sweeper(QObject):
         if self.sweep and self.sweep.attempt and not self.sweep.ending:
             with suppress(Refused):  # another window has it
                 self._follow(self.sweep, begin=False)
+        elif self.can_resume:
+            self._reader = LogReader(self, self._file.with_suffix(".jsonl"))  # how far it had come
+            self._reader.received.connect(self._receive)
+            self._reader.start()
+
+    @property
+    def can_resume(self) -> bool:
+        return self.sweep is not None and isinstance(self.sweep.ending, Failed)
 
     def start(self, sweep: StoredSweep) -> None:
         """The same sweep again resumes."""
@@ -66,6 +76,7 @@ class Sweeper(QObject):
     def stop(self) -> None:
         if self.worker:
             self.worker.stop()
+            self.changed.emit()
 
     def shut_down(self) -> None:
         if worker := self.worker:
@@ -94,7 +105,7 @@ class Sweeper(QObject):
         folder = None if sweep.host else history / "attempts"
         job = sweep.job if begin else None
         follower = RunFollower(sweep.host, attempt, job, bool(sweep.attempt), folder, sweep.candidates)
-        self.progress, self.latest = {}, None
+        self.progress, self.latest, self._reader = {}, None, None
         self._runner.held = True
         self.worker = worker = SweepFollowerThread(self, follower, copy, sweep.job, history)
         worker.received.connect(self._receive)
@@ -103,6 +114,8 @@ class Sweeper(QObject):
         self.changed.emit()
 
     def _receive(self, batch: list[Message]) -> None:
+        if self.sender() not in (self.worker, self._reader):
+            return
         for message in batch:
             if isinstance(message, Phase | ConnectionLost):
                 self.latest = message

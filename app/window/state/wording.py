@@ -18,6 +18,7 @@ _PHRASES = {
     r"`bitlathe check` lists": "Review lists",
     r"`bitlathe check` and `bitlathe repair`": "Repair",
     r"`bitlathe (?:check|repair)`(?: with these options)?": "Repair",
+    r"`verify`": "Verify",
     r"\b([Rr])un the same command again": r"\1esume the run",
     r"\bScore on \(--eval-data\)": "--eval-data",
 }

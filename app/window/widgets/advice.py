@@ -5,6 +5,7 @@ from functools import partial
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QHeaderView, QWidget
 
+from bitlathe.app.window.state.wording import in_window_words
 from bitlathe.app.window.widgets.basics import button, column, label, one_line, paragraph, row
 from bitlathe.app.window.widgets.readouts import Table
 from bitlathe.core.planning.advice import Advice
@@ -22,7 +23,7 @@ class AdviceList(QWidget):
         super().__init__()
         self._shown: tuple[Advice, Plan] | None = None
         self.heading = one_line("What fits", "heading")
-        self.key = paragraph(OPTION_KEY, "muted")
+        self.key = paragraph(in_window_words(OPTION_KEY), "muted")
         self.orders = {name: button(name, partial(self._order_by, name), "chip") for name in ORDERS}
         for chip in self.orders.values():
             chip.setCheckable(True)

@@ -148,11 +148,14 @@ class AgainstSize(Chart):
 
     def draw(self) -> None:
         self.plot.clear()
-        for size, y, role, name in self.points:
-            self.dots([size], [y], role, 11)
-            tag = pg.TextItem(name, color=theme.colour(role), anchor=(-0.3, 0.5))
-            tag.setPos(size, y)
-            self.plot.addItem(tag)
+        for role in dict.fromkeys(point[2] for point in self.points):
+            x, y = np.array([point[:2] for point in self.points if point[2] == role]).T
+            self.dots(x, y, role, 7 if role == "baseline" else 11)
+        for size, figure, role, name in self.points:
+            if name:
+                tag = pg.TextItem(name, color=theme.colour(role), anchor=(0, 1))
+                tag.setPos(size, figure)
+                self.plot.addItem(tag)
         sizes = [point[0] for point in self.points] or [1.0]
         ys = [point[1] for point in self.points] or [1.0]
         y_range = (0, max(ys) * 1.2 or 1) if self._from_zero else (min(ys) - 3, max(ys) + 3)

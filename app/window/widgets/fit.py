@@ -37,7 +37,8 @@ class MemoryBar(QWidget):
             if not (fit and fit.memory_bytes):
                 return
             scale = whole.width() / max(fit.memory_bytes, fit.needed_bytes)
-            cache = max(fit.request_bytes, fit.memory_bytes - fit.weight_bytes - fit.overhead_bytes)
+            spare = fit.memory_bytes - fit.weight_bytes - fit.overhead_bytes
+            cache = fit.request_bytes if fit.spills else max(fit.request_bytes, spare)  # vLLM takes all that is left
             tone, left = FIT_TONES[fit.fits], 0.0
             painter.setFont(theme.font(0.9))
             for name, size, ground, ink in (
@@ -82,7 +83,7 @@ class FitGauge(QWidget):
             tone, words = "warning", "Not known to fit"
         elif fit.fits:
             tone = "good"
-            words = f"Fits, and holds {_tokens(fit)}" if fit.max_tokens else "Fits"
+            words = f"Fits, {'up to' if fit.spills else 'and holds'} {_tokens(fit)}" if fit.max_tokens else "Fits"
         else:
             tone = "error"
             words = f"Too large by {describe_bytes(fit.needed_bytes - fit.memory_bytes)}"
@@ -96,7 +97,9 @@ class GpuList(Table):
     chosen = Signal(str)
 
     def __init__(self) -> None:
-        super().__init__("The export on each GPU", ("GPU", "GiB", "Cache"), numbers=(1, 2))
+        super().__init__("The export on each GPU", ("GPU", "GiB", "Tokens"), numbers=(1, 2))
+        self.setTextElideMode(Qt.TextElideMode.ElideRight)
+        self.headerItem().setToolTip(2, tooltip("How many tokens its cache holds there. Fails: it does not load."))
         self._fits: Sequence[GpuFit] = ()
         for signal in (self.itemClicked, self.itemActivated):
             signal.connect(lambda item: self.chosen.emit(item.text(0)))
@@ -109,6 +112,8 @@ class GpuList(Table):
                 self.set_rows((each.name, f"{each.gib:g}", "") for each in fits)
             self._fill()
         for item in self._items():
+            if item.text(0) == chosen and not item.isSelected():
+                self.scrollToItem(item)
             item.setSelected(item.text(0) == chosen)
 
     def changeEvent(self, event: QEvent) -> None:
@@ -129,8 +134,8 @@ class GpuList(Table):
 
 def _room(fit: Fit | None) -> str:
     if fit is None:
-        return "Cannot load"
-    return _tokens(fit) if fit.fits else "Not known" if fit.fits is None else "Too large"
+        return "Fails"
+    return _tokens(fit).removesuffix(" tokens") if fit.fits else "Not known" if fit.fits is None else "Too large"
 
 
 def _tokens(fit: Fit) -> str:

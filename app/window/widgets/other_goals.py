@@ -5,7 +5,7 @@ from PySide6.QtWidgets import QTreeWidgetItem
 from bitlathe.app.window.state.simple_path import SimplePath
 from bitlathe.app.window.widgets.questions import GOALS
 from bitlathe.app.window.widgets.readouts import UNKNOWN, Table
-from bitlathe.app.window.widgets.recommended import FITS, rough_speed
+from bitlathe.app.window.widgets.recommended import FITS, describe_speed
 from bitlathe.core.planning.recommendation import Goal, Recommendation
 from bitlathe.core.system.disk import describe_bytes
 
@@ -36,7 +36,7 @@ class OtherGoals(Table):
         answer = None if self._path.pending else self._path.recommendation(goal)
         if not isinstance(answer, Recommendation):
             return (name, *[UNKNOWN] * 4, meaning)
-        speed = rough_speed(answer.tokens_per_second) if answer.tokens_per_second else UNKNOWN
+        speed = describe_speed(answer.rate) if answer.rate else UNKNOWN
         return name, answer.title, describe_bytes(answer.size_bytes), FITS[answer.fits], speed, meaning
 
     def _choose(self, item: QTreeWidgetItem) -> None:

@@ -30,7 +30,7 @@ GOALS = {
     "fastest": ("Fastest", "The most words a second."),
     "size": ("A size", "As close to the original as a size that you type allows."),
 }
-OWN_DATA = "Texts or chats like those that the model will see. It is fitted to them, and then judged on them."
+OWN_DATA = "Texts, chats or pictures like those that the model will see. It is fitted to them, and then judged on them."
 MOST_CARDS = 64
 
 
@@ -57,7 +57,8 @@ class Questions(QWidget):
         self._server = panel(row(self.cards, (self.gpu, 1), spacing=6))
         self.goal = one_line("", "muted")
         self.data = one_line("", "muted")
-        self.add_data = button("Add files…", self._add_data, tip=OWN_DATA)
+        self.add_data = button("Add files…", self._add_files, tip=OWN_DATA)
+        self.add_folder = button("Add a folder…", self._add_folder, tip=OWN_DATA)
         self.remove_data = button("Remove", lambda: session.change(calibration=()), "link")
         for line in (self.computer, self.goal):  # so that nothing moves when a field takes its place
             line.setFixedHeight(self.fontMetrics().height() + 16)
@@ -65,13 +66,13 @@ class Questions(QWidget):
             part.setFixedHeight(self.computer.height())
         where = row(*self.places.values(), STRETCH, spacing=6), self.computer, self._server
         what = row(*self.goals.values(), STRETCH, spacing=6), self.goal, self.size_field
-        own = column(label("4. Your own data, if you like", "heading"), self.data, spacing=2)
+        own = column(label("4. Your data, if you like", "heading"), self.data, spacing=2)
         cards = (
             card(STRETCH, label("2. Where will it run?", "heading"), *where, STRETCH, spacing=6),
             card(STRETCH, label("3. What matters most?", "heading"), *what, STRETCH, spacing=6),
-            card(row((own, 1), self.remove_data, self.add_data)),
+            card(row((own, 1), self.remove_data, self.add_data, self.add_folder, spacing=6)),
         )
-        self.setLayout(column(*((each, 1) for each in cards)))
+        self.setLayout(column((cards[0], 3), (cards[1], 3), (cards[2], 2)))
 
     def refresh(self) -> None:
         answers, place = self._path.answers, self._path.place()
@@ -101,9 +102,14 @@ class Questions(QWidget):
         if size != self._path.answers.size:
             self._path.answer(size=size)
 
-    def _add_data(self) -> None:
-        chosen = map(located, dialogs.choose_files(self, "Add your own data"))
-        sources = (*self._session.draft.job.calibration, *chosen)
+    def _add_files(self) -> None:
+        self._add(*dialogs.choose_files(self, "Add your own data"))
+
+    def _add_folder(self) -> None:
+        self._add(dialogs.choose_folder(self, "Add a folder of your own data"))
+
+    def _add(self, *names: str) -> None:
+        sources = (*self._session.draft.job.calibration, *filter(None, map(located, names)))
         self._session.change(calibration=tuple(dict.fromkeys(sources)))
 
 

@@ -8,6 +8,7 @@ from PySide6.QtWidgets import (
     QHeaderView,
     QPlainTextEdit,
     QPushButton,
+    QSizePolicy,
     QTreeWidget,
     QTreeWidgetItem,
     QWidget,
@@ -89,6 +90,7 @@ class Table(QTreeWidget):
         """Be as tall as the rows, up to `most` of them, and leave the room to others."""
         rows = min(max(self.topLevelItemCount(), 1), most)
         line = max(self.sizeHintForRow(0), self.fontMetrics().height() + 9)
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
         self.setFixedHeight(self.header().sizeHint().height() + rows * line + 8)
 
     def _is_wide(self, index: int) -> bool:

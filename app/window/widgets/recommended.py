@@ -12,13 +12,14 @@ from bitlathe.app.window.widgets.readouts import FigureBox
 from bitlathe.core.errors import Refused
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.recommendation import Recommendation
+from bitlathe.core.planning.speed import TokenRate, roughly
 from bitlathe.core.report.wording import plural
 from bitlathe.core.system.disk import describe_bytes
 
 TIPS = {
     "Size": "The export's weights on disk, beside the original's.",
     "Fits": "Whether the memory where it will run holds it, with room for a conversation. An estimate.",
-    "Speed": "A token is about three quarters of a word. An estimate for one person at a time.",
+    "Speed": "A token is about three quarters of a word. For one person; an estimate until Verify has measured it.",
     "Time to make": "A rough estimate from the arithmetic. Try one block, on Review, measures it.",
 }
 FITS = {True: "Yes", False: "No", None: "Not known"}
@@ -85,11 +86,13 @@ class Recommended(QWidget):
             if fit.memory_bytes
             else ""
         )
-        figures["Fits"].set(FITS[fit.fits if fit.memory_bytes else None], room)
-        if taken and taken.tokens_per_second:
-            figures["Speed"].set(rough_speed(taken.tokens_per_second), "tokens a second")
+        if plan.loads:
+            figures["Fits"].set(FITS[fit.fits if fit.memory_bytes else None], room)
+        if taken and taken.rate:
+            figures["Speed"].set(describe_speed(taken.rate), "tokens a second")
         if seconds := self._path.seconds():
             where = "on the graphics card" if draft.gpu else "on the processor"
+            where += ", and your questions" if draft.job.eval and (draft.job.task or draft.job.eval_data) else ""
             download = draft.model.folder is None and not draft.model.config_only
             figures["Time to make"].set(rough_time(seconds), "and the download" if download else where)
 
@@ -114,8 +117,10 @@ class Recommended(QWidget):
             self.notice.hide()
 
 
-def rough_speed(tokens_per_second: float) -> str:
-    rounded = float(f"{tokens_per_second:.2g}")
+def describe_speed(rate: TokenRate) -> str:
+    if rate.measured:
+        return f"{rate.alone:,.1f}, measured"
+    rounded = roughly(rate.alone)
     return f"About {rounded:,.0f}" if rounded >= 10 else f"About {rounded:g}"
 
 

@@ -1,5 +1,6 @@
 """A sweep as it goes, and at its end the table, the plot and the recommendation."""
 
+import re
 from collections.abc import Sequence
 
 from PySide6.QtCore import Qt
@@ -22,6 +23,8 @@ from bitlathe.core.report.sweep import failures, letter, points, table
 from bitlathe.core.report.wording import describe_phase
 
 NAME = Qt.ItemDataRole.UserRole  # of a row's candidate
+# Room is short, and the banner and the cell's tooltip say these.
+UNSAID = re.compile(r" (than|as) the original| \((recommended|original [\d,]+)\)")
 
 
 class SweepResult(QWidget):
@@ -32,6 +35,7 @@ class SweepResult(QWidget):
         self.verdict, self.failures = Banner(*actions), Banner()
         self.bar = progress_bar("Progress of the sweep")
         self.table = Table("The candidates", ("",), wide=-1)
+        self.table.setTextElideMode(Qt.TextElideMode.ElideRight)
         self.place = one_line("", "caption")
         self.plot = QualityPlot()
         self._plot = card((self.plot, 1), title="Size against quality", spacing=4)
@@ -70,6 +74,8 @@ class SweepResult(QWidget):
             self.verdict.say("info", "The sweep was stopped", "Resume goes on where it left off.")
         elif isinstance(latest, Finding):
             self.verdict.say("warning", "No connection", latest.message)
+        elif self._sweeper.worker and self._sweeper.worker.stopping:
+            self.verdict.say("info", "Stopping the sweep…", "Finished blocks are kept.")
         elif self._sweeper.worker:
             where = f"on {sweep.host}" if sweep.host else "on this machine"
             doing = describe_phase(latest) if latest else "The candidates share one pass over the model."
@@ -111,8 +117,12 @@ class SweepResult(QWidget):
         titles = {each.name: candidate_title(each) for each in sweep.candidates}
         letters = {cells[0]: letter(place) for place, cells in enumerate(rows)}
         self.table.set_headings(["", *headings])
-        items = self.table.set_rows((letters[name], titles.get(name, name), *cells) for name, *cells in rows)
-        for item, name in zip(items, letters, strict=True):
+        items = self.table.set_rows(
+            (letters[name], titles.get(name, name), *(UNSAID.sub("", cell) for cell in cells)) for name, *cells in rows
+        )
+        for item, (name, *cells) in zip(items, rows, strict=True):
+            for index, cell in enumerate(cells, 2):
+                item.setToolTip(index, tooltip(cell))
             item.setData(0, NAME, name)
             item.setToolTip(1, tooltip(f"{item.text(1)}\nin the folder {name}"))
             if name == chosen:

@@ -31,8 +31,8 @@ def matches(name: str, words: str) -> bool:
     return all(word in name.casefold() for word in words.casefold().split())
 
 
-def models_on_disk(folders: Iterable[str] = ()) -> list[FoundModel]:
-    """Those of `folders`, and of the cache, whose weights are all there and are not quantized."""
+def models_on_disk(folders: Iterable[str] = (), quantized: bool = False) -> list[FoundModel]:
+    """Those of `folders`, and of the cache, whose weights are all there: the originals, or the `quantized` ones."""
     from huggingface_hub import constants
 
     places = {name: Path(name) for name in folders}
@@ -44,7 +44,7 @@ def models_on_disk(folders: Iterable[str] = ()) -> list[FoundModel]:
     found = []
     for name, folder in places.items():
         with suppress(Refused, OSError, ValueError):
-            if "quantization_config" not in read_document(folder / CONFIG):
+            if ("quantization_config" in read_document(folder / CONFIG)) == quantized:
                 size = sum(path.stat().st_size for path in weight_files(folder)[0])
                 found.append(FoundModel(name=name, size_bytes=size, on_disk=True))
     return found

@@ -106,7 +106,7 @@ def read_the_result(desk, tmp_path, record):
     desk.click(page.serve.copy)
     assert QApplication.clipboard().text() == record.finished.serve_command
     assert "On your rows that calibration did not use" in page.passages.text.toPlainText()
-    page.texts.setCurrentIndex(1)
+    page.panes.raise_page(page.prompt)
     desk.click(page.prompt.ask)
     desk.until(lambda: not page.prompt.task.busy)
     (turn,) = page.prompt.turns

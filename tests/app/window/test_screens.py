@@ -55,6 +55,7 @@ def test_the_grid_says_why_group_128_fails_and_what_each_fix_costs(lite):
     assert not lite.go("review").start.isEnabled()
 
     lite.go("target")
+    lite.until(lambda: not lite.session.remedies.busy)
     lite.click(
         next(use for use in page.explanation.fixes.findChildren(QAbstractButton) if "11008" in use.accessibleName())
     )

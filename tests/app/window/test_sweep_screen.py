@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from tiny import tiny_model
 
 from bitlathe.app.window.closing import LEAVE
 from bitlathe.core.project.sweeps import SweepFinished
@@ -73,3 +74,41 @@ def test_a_stored_sweep_is_offered_to_resume_unless_it_is_damaged(desk, damaged)
     page = desk.go("sweep")
     assert page.resume.isVisible() != damaged
     assert page.result.table.topLevelItemCount() == (0 if damaged else 2)
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_stopped_resumes_in_the_next_window_with_its_finished_blocks(desk, tmp_path):
+    desk.open()
+    page = choose_two(desk, tiny_model(tmp_path / "model", "llama", num_hidden_layers=10))
+    desk.click(page.start)
+    sweeper = desk.session.sweeper
+    desk.until(lambda: len(sweeper.progress) == 2 and all(each.blocks for each in sweeper.progress.values()))
+    desk.click(page.stop)
+    assert page.result.verdict.title.text() == "Stopping the sweep…" and not page.stop.isEnabled()
+    desk.until(page.resume.isVisible)
+    assert page.result.verdict.title.text() == "The sweep was stopped" and not desk.runner.held
+    done = {name: len(each.blocks) for name, each in sweeper.progress.items()}
+    rows = [f"{count} of 10 blocks" for count in done.values()]
+    desk.answers += ["Don't save"]
+    assert desk.window.close()
+
+    desk.open()
+    page, sweeper = desk.go("sweep"), desk.session.sweeper
+    desk.until(lambda: [page.result.table.topLevelItem(row).text(2) for row in range(2)] == rows)
+    desk.click(desk.go("start").resume)
+    desk.until(lambda: desk.window.step == "sweep" and sweeper.worker is None)
+    assert isinstance(sweeper.sweep.ending, SweepFinished), sweeper.sweep.ending
+    assert all(each.started.resumed_blocks >= done[name] for name, each in sweeper.progress.items())
+    assert sorted((each.name, each.state) for each in desk.runner.records.values()) == [
+        (name, "finished") for name in sorted(done)
+    ]
+
+
+def test_a_new_sweep_does_not_take_an_unfinished_ones_place_unasked(desk, shared_model):
+    (data := desk.folder / "home/data").mkdir(parents=True)
+    (data / "sweep.json").write_bytes(SAMPLE.read_bytes())
+    desk.open()
+    page = choose_two(desk, shared_model("llama"))
+    desk.answers += ["Cancel"]
+    desk.click(page.start)
+    assert desk.session.sweeper.worker is None and (data / "sweep.json").read_bytes() == SAMPLE.read_bytes()
