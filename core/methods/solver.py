@@ -6,11 +6,13 @@ from functools import partial
 from torch import Tensor
 
 from bitlathe.core.methods.catalog import Method
+from bitlathe.core.methods.codewords import gptq_by_codewords
 from bitlathe.core.methods.gptq import gptq
 from bitlathe.core.methods.grids import clipped_by_importance, clipped_jointly, round_to_nearest
 from bitlathe.core.methods.hessian import Factor, damped, diagonal, factor, pivots
 from bitlathe.core.methods.late_grids import gptq_with_late_grids
 from bitlathe.core.methods.quantizers.base import Quantizer, Rounded
+from bitlathe.core.methods.quantizers.codebook import CodebookQuantizer
 from bitlathe.core.methods.quantizers.grid import GridQuantizer
 from bitlathe.core.methods.statistics import Statistics
 from bitlathe.core.methods.trials import gptq_by_trials, suits_trials
@@ -20,6 +22,13 @@ from bitlathe.core.methods.two_sided import in_stages
 def importance(method: Method, hessian: Tensor) -> Tensor:
     """What a squared rounding error costs in each column after the method. Uses `hessian` up."""
     return pivots(hessian) if method.compensates else diagonal(hessian).clone()
+
+
+def searched(weight: Tensor, importance: Tensor, quantizer: GridQuantizer) -> Rounded:
+    """Each group at its best by itself, where a squared error costs its `importance` [batch, columns]."""
+    if isinstance(quantizer, CodebookQuantizer):
+        return quantizer.searched(weight, importance)
+    return quantizer.rounded(weight, *clipped_by_importance(weight, importance, quantizer))
 
 
 class Solver:
@@ -79,6 +88,11 @@ class Solver:
         return in_stages(weight, tiles, self._method.stages, solve_stage)
 
     def _one_sided(self, weight: Tensor, quantizer: GridQuantizer) -> Rounded:
+        if isinstance(quantizer, CodebookQuantizer):
+            if self.factor:
+                return gptq_by_codewords(weight, self.factor, quantizer)
+            if self._make_hessian and self._method.scales:
+                return searched(weight, diagonal(self._make_hessian()).clone(), quantizer)
         if self.factor and self._method.refits and suits_trials(self.factor, quantizer):
             return gptq_by_trials(weight, self.factor, quantizer)
         if self.factor and quantizer.searches_closely and self.factor.span == quantizer.span(weight.shape[-1]):
@@ -89,8 +103,7 @@ class Solver:
             grids = clipped_jointly(weight, self._make_hessian(), quantizer)
             return quantizer.rounded(weight, *grids)
         if quantizer.searches_closely:
-            alike = weight.new_ones(len(weight), weight.shape[-1])
-            return quantizer.rounded(weight, *clipped_by_importance(weight, alike, quantizer))
+            return searched(weight, weight.new_ones(len(weight), weight.shape[-1]), quantizer)
         return round_to_nearest(weight, quantizer)
 
 

@@ -15,8 +15,8 @@ from safetensors import safe_open
 import bitlathe
 from bitlathe.core.formats.gguf import scheme_for
 from bitlathe.core.formats.gguf.types import TYPES
-from bitlathe.core.methods.grids import clipped_by_importance
 from bitlathe.core.methods.quantizers.registry import quantizer_for
+from bitlathe.core.methods.solver import searched
 
 HERE = Path(__file__).resolve().parent
 RESULTS = HERE / "peers" / "results.json"
@@ -84,8 +84,8 @@ def of_block_types(q4_0):
     errors = {}
     for name in TYPES:
         quantizer = quantizer_for(scheme_for(name)).for_weights([[weight]])
-        grids = clipped_by_importance(weight, torch.ones_like(weight[:, 0]), quantizer)
-        errors[name] = (quantizer.rounded(weight, *grids).dequantize() - weight).square().sum().item()
+        rounded = searched(weight, torch.ones_like(weight[:, 0]), quantizer)
+        errors[name] = (rounded.dequantize() - weight).square().sum().item()
     return {name: float(f"{q4_0 * error / errors['Q4_0']:.3g}") for name, error in errors.items()}
 
 

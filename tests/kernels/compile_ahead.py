@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from bitlathe.core.system.kernel_checks import QUANTIZING, SERVING
 from bitlathe.kernels import examples
+from bitlathe.kernels.codeword_examples import rounding_groups
 from bitlathe.kernels.rounding import Levels
 
 # A size or stride of 1 becomes a constant in the kernel, which the interpreter does not imitate.
@@ -20,6 +21,7 @@ MORE = {
         examples.on_levels(examples.scoring(1, 2, 3, 32, 8, torch.bfloat16), examples.UNEVEN),
     ],
     "sweep": [examples.sweeping(1, 1, 1, 4)],
+    "round_groups": [rounding_groups(1, 16, 1, 1024, 8, False)],
     "pack_words": [examples.packing(1, 16, 2, 1)],
     "int4_matmul": [examples.multiplying(1, 1, 2, 2, torch.float16)],
 }

@@ -23,6 +23,7 @@ from bitlathe.kernels.sweep import sweep
 
 pytest.importorskip("triton")
 CPU = torch.device("cpu")
+KERNELS = ["score_grids", "sweep", "round_groups", "pack_words", "int4_matmul"]
 # In PTX: the exponent's mask, the large number that is added and taken away, and the cast to a place in the lookup.
 ROUNDINGS = {"floats": ("2139095040",), "whole": ("0f4B400000", "0fCB400000"), "table": ("cvt.rzi.s32.f32",)}
 
@@ -85,9 +86,7 @@ def test_a_tables_nearest_level_is_found_and_nan_reads_within_the_lookup(twin):
 
 
 def test_every_self_check_passes():
-    assert {check.kernel: check.problem for check in self_checks(CPU)} == dict.fromkeys(
-        ["score_grids", "sweep", "pack_words", "int4_matmul"], ""
-    )
+    assert {check.kernel: check.problem for check in self_checks(CPU)} == dict.fromkeys(KERNELS, "")
 
 
 @pytest.mark.parametrize("method", ["awq", "best"])
@@ -133,7 +132,7 @@ def compiled(tmp_path_factory):
 
 
 @pytest.mark.parametrize("sm", [80, 90])
-@pytest.mark.parametrize("kernel", ["score_grids", "sweep", "pack_words", "int4_matmul"])
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_it_compiles_for_real_gpus(compiled, kernel, sm):
     variants = [each for each in compiled if (each["kernel"], each["sm"]) == (kernel, sm)]
     assert variants
@@ -146,5 +145,5 @@ def test_it_compiles_for_real_gpus(compiled, kernel, sm):
 
 def test_every_kernel_compiles_for_an_amd_card(compiled):
     variants = [each for each in compiled if each["sm"] == "gfx90a"]
-    assert {each["kernel"] for each in variants} == {"score_grids", "sweep", "pack_words", "int4_matmul"}
+    assert {each["kernel"] for each in variants} == set(KERNELS)
     assert all("gfx90a" in each["ptx"] and each["code_bytes"] and each["shared_bytes"] <= 64 << 10 for each in variants)

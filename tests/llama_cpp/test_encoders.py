@@ -20,7 +20,9 @@ def encoded_by_ggml(weight, block_type):
     octets = np.empty((rows, block_type.row_bytes(columns)), np.uint8)
     encode = ctypes.CDLL(library("ggml-base")).ggml_quantize_chunk
     encode.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_void_p]
-    encode(block_type.id, weight.data_ptr(), octets.ctypes.data, 0, rows, columns, None)
+    alike = torch.ones(columns)  # two of the codebook types refuse to go without importances
+    importances = alike.data_ptr() if block_type.codebook else None
+    encode(block_type.id, weight.data_ptr(), octets.ctypes.data, 0, rows, columns, importances)
     return octets
 
 

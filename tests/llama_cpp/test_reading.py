@@ -26,7 +26,7 @@ def all_tensors(weights):
     return [tensor.float() for tensor in (*map(weights.tensor, model.outer_shapes()), *blocks)]
 
 
-# The last three have types that only the `gguf` package decodes.
+# The last two have types that only the `gguf` package decodes.
 @pytest.mark.parametrize("quant", ["Q2_K", "Q5_K_M", "IQ4_XS", "IQ3_S", "TQ1_0", "MXFP4_MOE"])
 def test_its_weights_are_those_that_ggml_decodes(unquantized, tmp_path, quant):
     small, decoded = tmp_path / "small.gguf", tmp_path / "decoded.gguf"

@@ -8,6 +8,8 @@ from bitlathe.core.formats.fp8 import BY_BLOCK
 from bitlathe.core.formats.gguf.types import TYPES
 from bitlathe.core.formats.numbers import WHOLE, Numbers
 from bitlathe.kernels import examples
+from bitlathe.kernels.codeword_examples import rounding_groups
+from bitlathe.kernels.codewords import round_groups
 from bitlathe.kernels.matmul import int4_matmul
 from bitlathe.kernels.pack import pack_words
 from bitlathe.kernels.rounding import Levels
@@ -82,6 +84,13 @@ for change in examples.with_offsets, examples.with_table:
     CASES.append(
         pytest.param(int4_matmul, change(examples.multiplying(17, 33, 96, 32, torch.float32)), id=change.__name__)
     )
+for shape in (  # groups, size, rows, codewords, width, even, search
+    (1, 8, 1, 16, 8, True, True),
+    (1, 16, 5, 1024, 8, False, True),
+    (1, 32, 3, 32, 4, True, True),
+    (2, 8, 65, 32, 4, False, False),
+):
+    CASES.append(pytest.param(round_groups, rounding_groups(*shape), id=f"round_groups{shape}"))
 
 
 def placed(arguments, device, strided=False):

@@ -9,6 +9,8 @@ import torch
 from bitlathe.core.events import Finding
 from bitlathe.core.system.kernel_checks import fallback_finding
 from bitlathe.kernels import examples
+from bitlathe.kernels.codeword_examples import rounding_groups
+from bitlathe.kernels.codewords import round_groups
 from bitlathe.kernels.matmul import int4_matmul
 from bitlathe.kernels.pack import pack_words
 from bitlathe.kernels.score import score_grids
@@ -22,6 +24,7 @@ CASES: list[tuple[Twin[...], str, Callable[..., examples.Arguments], tuple[Any, 
     (sweep, "4096 rows", examples.sweeping, (1, 32, 4096, 4)),
     (sweep, "64 experts of 2816 rows", examples.sweeping, (64, 32, 2816, 4)),
     (sweep, "4096 rows of FP4", lambda *shape: examples.on_floats(examples.sweeping(*shape)), (1, 32, 4096, 4)),
+    (round_groups, "16 experts of 3072 rows in IQ2_S", rounding_groups, (16, 16, 3072, 1024, 8, False)),
     (pack_words, "14336 x 4096", examples.packing, (14336, 4096, 4, 0)),
     (int4_matmul, "1 token, 14336 x 4096", examples.multiplying, (1, 14336, 4096, 128, torch.bfloat16)),
     (int4_matmul, "2048 tokens, 14336 x 4096", examples.multiplying, (2048, 14336, 4096, 128, torch.bfloat16)),

@@ -23,7 +23,7 @@ BLOCKS_OF_70B = 80
 
 
 class GgufTypes(TensorTypes):
-    labels = tuple(name for name in MIXES if "_K" in name or name == "Q8_0")
+    labels = tuple(name for name in MIXES if "_K" in name or name.startswith(("Q8_0", "IQ2", "IQ3")))
 
     def matrices(self, model: Architecture) -> Sequence[Matrix]:
         return list(_matrices(model))
@@ -46,7 +46,7 @@ class GgufTypes(TensorTypes):
         for matrix, name in zip(matrices, rules.wanted_types(mix, _traits(model), named), strict=True):
             # In a tied model, Gemma 4's second table of tokens counts as the head too.
             is_head = matrix.source == model.head_weight or (model.tied and matrix.block is None)
-            found[matrix] = _fitting(matrix, rules.head_type(mix) if is_head else name)
+            found[matrix] = _fitting(matrix, rules.head_type(mix, matrix.sizes) if is_head else name)
         return found
 
     def head_type(self, head: Matrix, bits: int) -> TypeName:

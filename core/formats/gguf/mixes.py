@@ -27,7 +27,12 @@ MIXES = {
         Mix("IQ4_XS", 30, "IQ4_XS"),
         Mix("Q3_K_L", 13, "Q3_K"),
         Mix("Q3_K_M", 12, "Q3_K"),
+        Mix("IQ3_M", 27, "IQ3_S"),
         Mix("Q3_K_S", 11, "Q3_K"),
+        Mix("IQ3_XXS", 23, "IQ3_XXS"),
         Mix("Q2_K", 10, "Q2_K"),
+        Mix("IQ2_M", 29, "IQ2_S"),
+        Mix("IQ2_XS", 20, "IQ2_XS"),
+        Mix("IQ2_XXS", 19, "IQ2_XXS"),
     )
 }

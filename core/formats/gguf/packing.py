@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bitlathe.core.formats.format import Scheme
-from bitlathe.core.formats.gguf import type_of
+from bitlathe.core.formats.gguf import codebooks, type_of
 from bitlathe.core.formats.gguf.types import BlockType
 from bitlathe.core.formats.gguf.weights import BlockWeight
 
@@ -66,6 +66,10 @@ def to_blocks(weight: BlockWeight) -> Tensor:
         return torch.unflatten(values.contiguous().view(torch.uint8), -1, (weight.scales.shape[-1], -1))
 
     values = {"q": by_block(weight.codes), "d": by_block(weight.scales)}
+    if weight.block_type.codebook:
+        assert weight.scale_codes is not None
+        rest = codebooks.write(weight.block_type, values["q"], by_block(weight.scale_codes))
+        return torch.cat([values["d"], rest], -1).flatten(-2)
     if weight.minimums is not None:
         values["m"] = by_block(weight.minimums)
     if weight.scale_codes is not None and weight.minimum_codes is not None:
@@ -80,8 +84,12 @@ def to_blocks(weight: BlockWeight) -> Tensor:
 
 def from_blocks(blocks: Tensor, block_type: BlockType) -> BlockWeight:
     """`blocks` is uint8 [..., rows, row_bytes]."""
-    name = block_type.name
-    parts = torch.unflatten(blocks, -1, (-1, block_type.nbytes)).split([each.nbytes for each in LAYOUTS[name]], -1)
+    name, by_block = block_type.name, torch.unflatten(blocks, -1, (-1, block_type.nbytes))
+    if block_type.codebook:
+        codes, multiples = codebooks.read(block_type, by_block[..., D.nbytes :])
+        units = _read(by_block[..., : D.nbytes], D).flatten(-2).view(torch.float16)
+        return BlockWeight(codes.flatten(-2), block_type, units, multiples.flatten(-2))
+    parts = by_block.split([each.nbytes for each in LAYOUTS[name]], -1)
     values: dict[str, Tensor] = {}
     for field, octets in zip(LAYOUTS[name], parts, strict=True):
         read = _read(octets, field)

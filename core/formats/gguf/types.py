@@ -8,16 +8,26 @@ SUPER_BLOCK = 256  # columns in a block whose groups' scales are themselves quan
 
 
 @dataclass(frozen=True)
+class Codebook:
+    """Neighbouring weights are a row of a table, each with its sign, times their group's step."""
+
+    width: int  # weights in a codeword
+    divisor: int  # a step is an odd multiple of the block's unit, over this
+    even: bool = False  # each 8 weights have an even number of minus signs, as only 7 signs are stored
+
+
+@dataclass(frozen=True)
 class BlockType:
     name: str
     id: int  # ggml's number for it, which a file stores
     block: int  # columns
     group: int
     nbytes: int  # of one block
-    bits: int  # of one code
+    bits: int  # of one code; in a codebook, about that many for each weight
     error: float  # the mean square that ggml's encoder leaves on unit Gaussian weights
     symmetric: bool = True  # False: each group also has a minimum
     fallback: str = ""  # what llama-quantize gives a row that is no multiple of the block
+    codebook: Codebook | None = None
 
     @property
     def numbers(self) -> Numbers:
@@ -38,10 +48,20 @@ class BlockType:
         return TYPES[self.fallback].for_row(columns) if self.fallback else None
 
 
+def _of_codewords(name: str, id_: int, group: int, nbytes: int, error: float, codebook: Codebook) -> BlockType:
+    bits = 8 * nbytes // SUPER_BLOCK
+    return BlockType(name, id_, SUPER_BLOCK, group, nbytes, bits, error, fallback="IQ4_NL", codebook=codebook)
+
+
 TYPES = {
     each.name: each
     for each in (
+        _of_codewords("IQ2_XXS", 16, 32, 66, 0.1186, Codebook(8, 8, even=True)),
+        _of_codewords("IQ2_XS", 17, 16, 74, 0.0905, Codebook(8, 8, even=True)),
+        _of_codewords("IQ2_S", 22, 16, 82, 0.0622, Codebook(8, 8)),
         BlockType("Q2_K", 10, SUPER_BLOCK, 16, 84, 2, 0.072, symmetric=False, fallback="Q4_0"),
+        _of_codewords("IQ3_XXS", 18, 32, 98, 0.0331, Codebook(4, 4, even=True)),
+        _of_codewords("IQ3_S", 21, 32, 110, 0.0188, Codebook(4, 1)),
         BlockType("Q3_K", 11, SUPER_BLOCK, 16, 110, 3, 0.021, fallback="Q4_0"),
         BlockType("IQ4_XS", 23, SUPER_BLOCK, 32, 136, 4, 0.0058, fallback="IQ4_NL"),
         BlockType("Q4_0", 2, 32, 32, 18, 4, 0.0067),

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from bitlathe.core.formats.gguf import codebooks
 from bitlathe.core.formats.gguf.types import BlockType
 from bitlathe.core.formats.weights import Band, QuantizedWeight
 from bitlathe.core.system.transfers import upload
@@ -21,7 +22,7 @@ NO_SCALE = 2.0**-60
 class BlockWeight(QuantizedWeight):
     """A weight is its code's level, times its group's scale, less its group's offset.
 
-    The codes are uint8, and count from the lowest level.
+    The codes are uint8, and count from the lowest level. codebooks.py says what those of a codebook type are.
     """
 
     block_type: BlockType
@@ -32,19 +33,19 @@ class BlockWeight(QuantizedWeight):
 
     def dequantize(self) -> Tensor:
         codes = self.codes.unflatten(-1, (-1, self.block_type.group))
-        if table := TABLES.get(self.block_type.name):
+        if table := self._table:
             levels = upload(torch.tensor(table, dtype=torch.float32, device="cpu"), codes.device)
             groups = levels.index_select(0, codes.flatten().int()).view(codes.shape)
         else:
             groups = codes.float().sub_(self._middle)
-        groups.mul_(_by_group(self.scales, self.scale_codes)[..., None])
+        groups.mul_(self._steps()[..., None])
         if (offsets := self._offsets()) is not None:
             groups.sub_(offsets[..., None])
         return groups.flatten(-2)
 
     def bands(self) -> list[Band]:
-        scales, offsets = _by_group(self.scales, self.scale_codes), self._offsets()
-        table, zeros = TABLES.get(self.block_type.name, ()), None
+        scales, offsets = self._steps(), self._offsets()
+        table, zeros = self._table, None
         if offsets is not None:
             scales = scales.where(scales != 0, NO_SCALE)
             zeros = offsets / scales
@@ -59,6 +60,15 @@ class BlockWeight(QuantizedWeight):
     def _middle(self) -> int:
         """The code of level 0, where levels are evenly spaced."""
         return 1 << self.block_type.bits - 1 if self.block_type.symmetric else 0
+
+    @property
+    def _table(self) -> tuple[int, ...]:
+        name = self.block_type.name
+        return codebooks.levels(name) if self.block_type.codebook else TABLES.get(name, ())
+
+    def _steps(self) -> Tensor:
+        steps, codebook = _by_group(self.scales, self.scale_codes), self.block_type.codebook
+        return steps / codebook.divisor if codebook else steps
 
     def _offsets(self) -> Tensor | None:
         if self.minimums is None:

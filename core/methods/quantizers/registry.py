@@ -1,8 +1,10 @@
 """Which quantizer serves which numbers."""
 
 from bitlathe.core.formats.format import Scheme
+from bitlathe.core.formats.gguf.types import TYPES
 from bitlathe.core.formats.numbers import Numbers
 from bitlathe.core.methods.quantizers.base import Quantizer
+from bitlathe.core.methods.quantizers.codebook import CodebookQuantizer
 from bitlathe.core.methods.quantizers.exl2 import Exl2Quantizer
 from bitlathe.core.methods.quantizers.floats import Fp4Quantizer, Fp8Quantizer
 from bitlathe.core.methods.quantizers.gguf import BlockQuantizer
@@ -26,5 +28,5 @@ def grid_quantizer(numbers: Numbers, units: Units) -> GridQuantizer:
 
 def _on_grids(numbers: Numbers) -> GridQuantizer:
     if numbers.block_type:
-        return BlockQuantizer(numbers)
+        return CodebookQuantizer(numbers) if TYPES[numbers.block_type].codebook else BlockQuantizer(numbers)
     return IntQuantizer(numbers) if numbers.integer else BY_FLOAT_BITS[numbers.bits](numbers)

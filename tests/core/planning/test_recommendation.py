@@ -60,7 +60,7 @@ def test_what_a_computers_card_cannot_hold_runs_in_its_main_memory():
 
 def test_what_cannot_be_had_is_said():
     large = recommend(model("Qwen2-72B"), LAPTOP)
-    assert (large.fits, large.title) == (False, "GGUF Q2_K") and "too large for this computer" in large.words
+    assert (large.fits, large.title) == (False, "GGUF IQ2_XXS") and "too large for this computer" in large.words
     assert "larger than you asked for" in recommend(model("SmolLM2-135M"), LAPTOP, "size", "1MB").words
     with pytest.raises(Refused, match="Gemma 2"):
         recommend(model("Gemma-2-9B"), LAPTOP)

@@ -11,8 +11,9 @@ from interpreter import interpret_triton
 from torch.utils._python_dispatch import _disable_current_modes
 
 from bitlathe.core.checkpoint.sources import decoding
+from bitlathe.core.formats.gguf import codebooks
 from bitlathe.core.methods import awq
-from bitlathe.core.methods.quantizers import gguf, grid
+from bitlathe.core.methods.quantizers import codebook, gguf, grid
 from bitlathe.core.system import transfers
 from bitlathe.core.system.kernel_checks import QUANTIZING, SERVING
 from bitlathe.kernels import rounding
@@ -24,11 +25,20 @@ CACHES = (
     (grid, "_shares"),
     (gguf, "_uploaded"),
     (gguf, "_places"),
+    (codebook, "_shortest_first"),
+    (codebook, "_codes_by_byte"),
+    (codebooks, "_lookups"),
+    (codebooks, "_minuses"),
     (rounding, "lookup"),
     (awq, "_noise"),
     (transfers, "_stream"),
     (decoding, "_pairs"),
 )
+SHAPES_ALONE = {  # kernels' results on a card that computes no values
+    "sweep": lambda targets, *_: torch.empty_like(targets),
+    "score_grids": lambda _groups, scales, *_: torch.empty_like(scales),
+    "round_groups": lambda values, *_: values.new_empty(len(values), values.shape[1] + 1, values.shape[2]),
+}
 
 
 @contextmanager
@@ -172,9 +182,7 @@ def _interpret_kernels(patch, card):
 
 def _stand_in_for_kernels(patch, card):
     def triton(twin, *args, **kwargs):
-        # With no values, a result is known by its shape: the first argument's for a sweep, and the second's for scores.
-        like = {"sweep": 0, "score_grids": 1}.get(twin.name) if card.invent else None
-        kernel = twin.plain if like is None else lambda *inner: torch.empty_like(inner[like])
+        kernel = SHAPES_ALONE.get(twin.name, twin.plain) if card.invent else twin.plain
         with torch.cuda.device_of(args[0]):
             return GpuTensor(_launch(card, kernel, args, kwargs), card)
 
