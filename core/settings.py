@@ -43,8 +43,13 @@ Quant = Literal[
     "IQ4_XS",
     "Q3_K_L",
     "Q3_K_M",
+    "IQ3_M",
     "Q3_K_S",
+    "IQ3_XXS",
     "Q2_K",
+    "IQ2_M",
+    "IQ2_XS",
+    "IQ2_XXS",
 ]
 # ByteSize alone would take a size with no unit, and pass over whatever follows one.
 _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*([kmgt])(ib|b|)\s*", re.IGNORECASE)

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import torch
 
 from bitlathe.core.events import Finding
+from bitlathe.kernels.codewords import round_groups
 from bitlathe.kernels.matmul import int4_matmul
 from bitlathe.kernels.pack import pack_words
 from bitlathe.kernels.score import score_grids
 from bitlathe.kernels.sweep import sweep
 from bitlathe.kernels.twins import SelfCheck, Twin, uses_triton
 
-QUANTIZING: tuple[Twin[...], ...] = (score_grids, sweep, pack_words)
+QUANTIZING: tuple[Twin[...], ...] = (score_grids, sweep, round_groups, pack_words)
 SERVING: tuple[Twin[...], ...] = (int4_matmul,)
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bitlathe.core.formats.tensor_types import TensorTypes
-from bitlathe.core.methods.grids import candidate_grids, group_losses
 from bitlathe.core.methods.hessian import damped, pivots
 from bitlathe.core.methods.quantizers.registry import grid_quantizer
+from bitlathe.core.methods.solver import searched
 from bitlathe.core.methods.statistics import Statistics
 
 SAMPLED_ROWS, FEWEST_ROWS = 64, 8  # of a batch, and of each expert in it
@@ -37,8 +37,8 @@ def type_losses(types: TensorTypes, weights: Sequence[Tensor], row_costs: Tensor
     errors = []
     for name in types.names:
         quantizer = grid_quantizer(types.numbers(name), [[sample]])
-        by_grid = group_losses(sample, costs, candidate_grids(sample, quantizer), quantizer.kind)
-        errors.append(by_grid.amin(0).sum((1, 2)))
+        squares = searched(sample, costs, quantizer).dequantize().sub_(sample).square_()
+        errors.append((squares.sum(1) * costs).sum(1))
     # Errors go with the square of a group's peak. Sampled rows give the factor, all rows the peaks.
     peaks = torch.stack([_costly_peaks(pad(weight, extra), each) for weight, each in zip(weights, costs, strict=True)])
     return torch.stack(errors) / peaks[:, some].sum(1).clamp(min=1e-30) * (peaks @ row_costs)
