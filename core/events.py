@@ -160,6 +160,7 @@ class TextAssessment(Record):
     kl_saved: Figure | None  # plain rounding's KL less the export's, sample by sample
     passages: tuple[Passage, ...] = ()  # the worst first; the user's are not published
     source: str = ""  # of `--eval-data`; not published
+    pictures: bool = False  # these are the rows with pictures, which are scored apart from those without
 
 
 class FlippedRow(Record):
@@ -195,6 +196,7 @@ class TaskAssessment(Record):
     standard: bool = False  # it is one of lm-evaluation-harness's own
     flipped_rows: tuple[FlippedRow, ...] = ()  # up to 100, the lost first; not published
     unjudged_rows: tuple[UnjudgedRow, ...] = ()  # up to 100; not published
+    pictures: bool = False  # these are the rows with pictures, which are judged apart from those without
 
 
 class Verdict(Record):
@@ -227,6 +229,7 @@ class Finished(Record):
     cautions: tuple[str, ...] = ()  # what whoever serves the export must know, a sentence each
     tasks: tuple[TaskAssessment, ...] = ()
     verdict: Verdict | None = None
+    takes_pictures: bool = False  # the export can be shown pictures
 
 
 class Failed(Record):

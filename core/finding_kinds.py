@@ -481,6 +481,17 @@ _DATA = (
         loads_anyway=True,
     ),
     FindingKind(
+        "pictures-shrunk",
+        "some pictures were made smaller",
+        "The model's processor would give one row's pictures more than 4,096 tokens, or nearly all its context.",
+    ),
+    FindingKind(
+        "pictures-passed-over",
+        "rows with pictures were passed over",
+        "The model's processor or chat template fails on them, or they are longer than its context.",
+        remedy="Mend or remove those rows.",
+    ),
+    FindingKind(
         "eval-data-unscored",
         "your own rows could not be scored",
         "Calibration uses them, or the original gives NaN.",

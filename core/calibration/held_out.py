@@ -64,7 +64,7 @@ def _conversation(chat: Chat, encoder: Encoder, length: int) -> Sample:
     answers: list[int] = []
     # It has counts of its own, since the stand-ins' faults are not the user's.
     trial_encoder = Encoder(encoder.tokenizer, RowCounts(), encoder.chat_template)
-    for span in _answers(chat, ids, trial_encoder):
+    for span in answer_spans(chat, ids, trial_encoder):
         answers += span
         if answers and answers[-1] - answers[0] >= length:
             break
@@ -77,7 +77,7 @@ def _conversation(chat: Chat, encoder: Encoder, length: int) -> Sample:
     return Sample(ids[:length], answers=sorted({place for place in answers if 0 < place < length}))
 
 
-def _answers(chat: Chat, ids: list[int], encoder: Encoder) -> Iterator[range]:
+def answer_spans(chat: Chat, ids: list[int], encoder: Encoder) -> Iterator[range]:
     """Yield each answer's positions.
 
     Few templates mark them, so they are found as what changes when a stand-in takes its place.
