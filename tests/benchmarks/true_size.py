@@ -54,6 +54,12 @@ MODELS = {
     "DeepSeek-V2": real_config("DeepSeek-V2", num_hidden_layers=1, first_k_dense_replace=0),
     "Llama-70B": real_config("Llama-3.1-8B", num_hidden_layers=1, **LLAMA_70B),
 }
+AWQ = Target(format="awq")
+TIMED = {
+    "DeepSeek-V2, AWQ": (MODELS["DeepSeek-V2"], AWQ),
+    "Llama-70B, AWQ": (MODELS["Llama-70B"], AWQ),
+    "DeepSeek-V2, IQ2_M": (MODELS["DeepSeek-V2"], Target(quant="IQ2_M")),
+}
 ONE_MIXTURE = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_nextn_predict_layers": 0}
 V3 = real_config("DeepSeek-V3", **ONE_MIXTURE)
 KIMI = V3 | {"n_routed_experts": 384, "num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840}
@@ -82,8 +88,8 @@ STAGES = {
 class Block:
     """A block with its hidden states, in a folder."""
 
-    def __init__(self, config, device, folder, lengths, meta=False):
-        self.device, self.folder, self.plan = device, folder, make_plan(describe(config), Target())
+    def __init__(self, config, device, folder, lengths, meta=False, target=AWQ):
+        self.device, self.folder, self.plan = device, folder, make_plan(describe(config), target)
         self.network = DirectNetwork(self.plan.architecture, device, fast_dtype(device))
         self.states = States.of(self.network, folder / "states", lengths, range(len(lengths)))
         self.held_out = States.of(self.network, folder / "held-out", HELD_OUT)
@@ -151,12 +157,12 @@ def profiled(device):
         yield totals
 
 
-def times(config, device, lengths=LENGTHS):
+def times(config, device, lengths=LENGTHS, target=AWQ):
     with TemporaryDirectory() as folder, tuned(torch.get_num_threads()):
-        block = Block(config, device, Path(folder), lengths)
+        block = Block(config, device, Path(folder), lengths, target=target)
         block.forward()
         forward = seconds(block.forward, device)
-        block.quantize()  # compiles the kernels
+        first = seconds(block.quantize, device)
         torch.cuda.reset_peak_memory_stats(device)
         whole = seconds(block.quantize, device)
         with profiled(device) as stages:
@@ -166,6 +172,7 @@ def times(config, device, lengths=LENGTHS):
         "Plain forward pass, s": f"{forward:.2f}",
         "Quantizing, s": f"{whole:.1f}",
         "The same in forward passes": f"{whole / forward:.1f}",
+        "A run's first block, which compiles kernels and pins memory, s": f"{first:.1f}",
         **{f"Profile: {stage}, s": f"{stages[stage]:.1f}" for stage in STAGES},
         "Profile: the rest, s": f"{rest:.1f}",
         "Packing and writing, which a run overlaps, s": f"{writing:.1f}",
@@ -258,8 +265,8 @@ def main():
         sys.exit("This needs a GPU, and torch finds none. --simulated gives what can be counted without one.")
     warm_up(device := choose_device("cuda"))
     heading, columns = f"On {torch.cuda.get_device_name(device)}, with torch {torch.__version__}:", {}
-    for name, config in MODELS.items():
-        columns[name] = times(config, device)
+    for name, (config, target) in TIMED.items():
+        columns[name] = times(config, device, target=target)
         print(text := f"{heading}\n\n{table(columns)}", flush=True)
         if options.write:
             write_into(options.write, text)
