@@ -456,6 +456,17 @@ _DATA = (
     ),
     FindingKind("calibration-long-rows", "long rows were split or cut"),
     FindingKind(
+        "calibration-unread-pictures",
+        "the rows' pictures were left out",
+        "They cannot be given to this model, so only the text beside them is read.",
+    ),
+    FindingKind(
+        "calibration-only-pictures",
+        "the starter text was added to the pictures",
+        "Pictures alone would leave the model uncalibrated for text.",
+        remedy="Name a source of text beside them.",
+    ),
+    FindingKind(
         "calibration-lost-text",
         "parts of the conversations were dropped",
         "The chat template drops them, or they are not text.",

@@ -414,6 +414,24 @@ class Sampling(Settings):
             "Write chats out as the model expects them.",
         ),
     ] = True
+    pictures: Annotated[
+        bool,
+        Setting(
+            "Use the rows' pictures",
+            "sampling",
+            "derived",
+            "Give rows' pictures to a model that takes them; else only their text is read.",
+        ),
+    ] = True
+    fetch_pictures: Annotated[
+        bool,
+        Setting(
+            "Fetch pictures from the web",
+            "sampling",
+            "derived",
+            "Fetch the pictures that rows name by web addresses.",
+        ),
+    ] = False
     skip_bad_rows: Annotated[
         bool,
         Setting(
@@ -576,8 +594,8 @@ class Job(Target, Sampling):
     ] = False
 
     def without_consent(self) -> Self:
-        """The job as it is taken from a file, which cannot allow code to run."""
-        return self.model_copy(update={"trust_tokenizer_code": False})
+        """The job as it is taken from a file, which cannot allow code to run or addresses to be fetched."""
+        return self.model_copy(update={"trust_tokenizer_code": False, "fetch_pictures": False})
 
 
 def _declared() -> dict[str, Setting]:

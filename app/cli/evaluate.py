@@ -12,7 +12,15 @@ from bitlathe.core.events import Event
 from bitlathe.core.report import verdict
 from bitlathe.core.system.text import printable
 
-_READING = ("column", "encoding", "chat_template", "skip_bad_rows", "trust_tokenizer_code")
+_READING = (
+    "column",
+    "encoding",
+    "chat_template",
+    "pictures",
+    "fetch_pictures",
+    "skip_bad_rows",
+    "trust_tokenizer_code",
+)
 
 
 @with_settings("eval_data", "task", "eval_rows", "revision", "adapter", "device", *_READING)

@@ -17,7 +17,7 @@ from bitlathe.core.project.recording import recorded
 from bitlathe.core.system.program import assists
 
 
-@with_settings("overwrite", "restart", "allow", "trust_tokenizer_code")
+@with_settings("overwrite", "restart", "allow", "trust_tokenizer_code", "fetch_pictures")
 def run(
     project: Annotated[Path, typer.Argument(metavar="PROJECT.bitlathe", help="A project file.")],
     events: EventsFile = None,

@@ -220,6 +220,7 @@ def _written(project: Project, folder: Path) -> dict[str, Any]:
     values |= project.job.model_dump()
     values["runs"] = project.runs
     values["trust_tokenizer_code"] |= project.asks_to_run_code
+    values["fetch_pictures"] = False  # it would not be believed
     for name in _PATHS:
         if values[name] is not None:
             values[name] = _map_paths(_relative, name, values[name], project.host, folder)
