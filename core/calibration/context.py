@@ -28,7 +28,7 @@ def cut_to_context(sampling: S, context: int) -> tuple[S, list[Finding]]:
 
 
 def too_long(samples: Iterable[list[int]], context: int) -> list[Finding]:
-    length = max(map(len, samples))
+    length = max(map(len, samples), default=0)
     if length <= context:
         return []
     finding = Finding(

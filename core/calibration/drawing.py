@@ -9,12 +9,14 @@ from typing import NamedTuple, TypeVar
 
 from bitlathe.core.calibration.chat_template import Chat
 from bitlathe.core.calibration.data_source import CHARS_PER_TOKEN
-from bitlathe.core.calibration.records import Content, TextPassage, TokenIds
+from bitlathe.core.calibration.pictures.picture import BadPicture
+from bitlathe.core.calibration.records import Content, TextPassage, TokenIds, check_pictures, keep_pictures, pictures_of
 from bitlathe.core.calibration.tokens import Encoder, windows
 from bitlathe.core.calibration.unused_rows import UnusedRows
 from bitlathe.core.settings import Sampling
 
 T = TypeVar("T")
+SPARE_ROWS = 4  # for each sample, to stand in for rows whose pictures turn out bad
 
 
 class Window(NamedTuple):
@@ -23,12 +25,39 @@ class Window(NamedTuple):
     ids: list[int]
     row: int | None = None  # None: running text
     more: bool = False  # the row goes on after this window
+    with_pictures: Chat | None = None  # the whole row, in place of ids
 
 
 class _RankedRow(NamedTuple):
     rank: float  # the highest are drawn
     place: int
     content: Content
+
+
+class _SpareRows:
+    """The best of the rows with pictures that were not drawn.
+
+    Only a drawn row's pictures are opened or fetched, so a bad one is found after the draw.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._heap: list[_RankedRow] = []
+
+    def offer(self, row: _RankedRow) -> None:
+        if not (self._most and pictures_of(row.content)):
+            return
+        if len(self._heap) < self._most:
+            heapq.heappush(self._heap, row)
+        elif heapq.heappushpop(self._heap, row) is row:
+            return
+        keep_pictures(row.content)
+
+    def __iter__(self) -> Iterator[_RankedRow]:
+        """Each row is given once, the best first."""
+        self._heap.sort()
+        while self._heap:
+            yield self._heap.pop()
 
 
 def take_turns(streams: Iterable[Iterator[T]]) -> Iterator[T]:
@@ -49,13 +78,17 @@ def draw(contents: Iterator[Content], sampling: Sampling, encoder: Encoder, unus
         yield from _consecutive(contents, sampling, encoder, unused)
         return
     order = random.Random(sampling.seed) if sampling.shuffle else None
-    rows = _reservoir(contents, sampling, order, unused)
+    spare = _SpareRows(SPARE_ROWS * sampling.samples if sampling.skip_bad_rows else 0)
+    rows = _reservoir(contents, sampling, order, unused, spare)
     running_text = _running_text(rows, sampling, encoder, order)
     streams = []
-    for _, place, content in rows:
+    for row in rows:
+        _, place, content = row
         if isinstance(content, TextPassage):
             unused.note_passage(content)
             streams.append(running_text)  # it gets a turn for each of its passages
+        elif pictures_of(content):
+            streams.append(_first_sound(chain([row], spare), sampling, encoder, unused))
         else:
             streams.append(_split(place, content, sampling, encoder))
     yield from take_turns(streams)
@@ -87,7 +120,7 @@ def _consecutive(
 
 
 def _reservoir(
-    contents: Iterator[Content], sampling: Sampling, order: random.Random | None, unused: UnusedRows
+    contents: Iterator[Content], sampling: Sampling, order: random.Random | None, unused: UnusedRows, spare: _SpareRows
 ) -> list[_RankedRow]:
     """Return a row for each sample, any row as likely as another; with no `order`, the first."""
     heap: list[_RankedRow] = []
@@ -98,11 +131,14 @@ def _reservoir(
         is_full = len(heap) == sampling.samples
         unused.offer(rank, content)
         if is_full and rank <= heap[0].rank:
+            if sampling.skip_bad_rows:
+                spare.offer(_RankedRow(rank, place, content))
             continue
+        keep_pictures(content)
         unused.note_row(place, content)
         row = _RankedRow(rank, place, _usable_part(content, sampling, is_full))
         if is_full:
-            heapq.heapreplace(heap, row)
+            spare.offer(heapq.heapreplace(heap, row))
         else:
             heapq.heappush(heap, row)
     return sorted(heap, reverse=True)
@@ -116,6 +152,22 @@ def _usable_part(content: Content, sampling: Sampling, enough_rows: bool) -> Con
     if isinstance(content, TokenIds):
         return TokenIds(content.ids[: sampling.seq_len * (sampling.samples + 1)])
     return content
+
+
+def _first_sound(
+    rows: Iterable[_RankedRow], sampling: Sampling, encoder: Encoder, unused: UnusedRows
+) -> Iterator[Window]:
+    """Yield the first of these rows whose pictures can be read."""
+    for _, place, content in rows:
+        assert isinstance(content, Chat)
+        try:
+            check_pictures(content)
+        except BadPicture as problem:
+            encoder.counts.bad_picture(problem, sampling)
+        else:
+            unused.note_row(place, content)
+            yield Window([], place, with_pictures=content)
+            return
 
 
 def _split(place: int, row: str | Chat | TokenIds, sampling: Sampling, encoder: Encoder) -> Iterator[Window]:

@@ -9,15 +9,19 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, count
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from posixpath import dirname
+from typing import IO, Any, NamedTuple
 
 from bitlathe.core.calibration.archives import unpack_tar
 from bitlathe.core.calibration.json_rows import is_json, read_json
+from bitlathe.core.calibration.pictures.decoding import is_picture_name
+from bitlathe.core.calibration.pictures.locations import InArchive, Location, OnDisk, read_limited
+from bitlathe.core.calibration.pictures.picture import Picture
 from bitlathe.core.calibration.records import FileRow, UnreadableFile
 from bitlathe.core.calibration.tables import read_table
 from bitlathe.core.calibration.text import read_passages
@@ -32,14 +36,27 @@ _KINDS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
 }
-_COLUMNAR = ("parquet", "arrow")
+COLUMNAR = ("parquet", "arrow")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _CODECS = {b"\x1f\x8b": gzip, rb"BZh\d": bz2, b"\xfd7zXZ": lzma}
 _DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".xls", ".xlsx", ".ods", ".epub", ".7z", ".rar")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow")
 _DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, UnicodeError)
 _HEAD_CHARS = 1 << 18
+_CAPTION_CHARS = 1 << 16
 _Members = dict[str, Callable[[], Any]]  # what opens each file, by its name
+
+
+class DataFile(NamedTuple):
+    name: str
+    stream: IO[bytes]
+    location: Location  # of the pictures that its rows name
+
+
+class PictureFile(NamedTuple):
+    name: str
+    picture: Picture
+    caption: str = ""
 
 
 def kind_of(name: str) -> str | None:
@@ -64,10 +81,16 @@ def reading(name: str) -> Iterator[None]:
         raise Refused(f"{name} cannot be read: {error}.") from None
 
 
-def open_files(path: Path, on_ignore: Callable[[str], None]) -> Iterator[tuple[str, IO[bytes]]]:
-    """Yield names and streams in an order that is the same on every system.
+def is_archive(path: Path) -> bool:
+    return not path.is_dir() and (path.suffix.lower() in (".zip", ".tgz") or ".tar" in path.suffixes[-2:])
 
-    Each is open until the next is taken.
+
+def open_files(
+    path: Path, on_ignore: Callable[[str], None], pictures: bool = False
+) -> Iterator[DataFile | PictureFile]:
+    """Yield the files in an order that is the same on every system. Each is open until the next is taken.
+
+    If `pictures` are wanted, those that lie loose come too.
     """
     with reading(str(path)), ExitStack() as stack:
         members: _Members
@@ -81,19 +104,71 @@ def open_files(path: Path, on_ignore: Callable[[str], None]) -> Iterator[tuple[s
             zipped = stack.enter_context(zipfile.ZipFile(path))
             names = [name for name in zipped.namelist() if not name.endswith("/")]
             members = {name: partial(zipped.open, name) for name in names}
-        elif ".tar" in path.suffixes[-2:] or path.suffix == ".tgz":
+        elif is_archive(path):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bitlathe-")))
-            not_unpacked = unpack_tar(path, folder, kind_of)
+            not_unpacked = unpack_tar(path, folder, lambda name: kind_of(name) or (pictures and is_picture_name(name)))
             members = _files_in(folder)
-        else:
-            yield str(path), stack.enter_context(path.open("rb"))
+        elif is_picture_name(path.name):
+            if pictures:
+                yield PictureFile(str(path), Picture.from_file(path))
+            else:
+                on_ignore(path.name)
             return
-        for name in _choose(members, not_unpacked, on_ignore):
-            try:
-                with reading(str(path / name)), members[name]() as stream:
-                    yield str(path / name), stream
-            except RuntimeError:
-                raise Refused(f"{path} has a password or an unusual compression. Unpack it first.") from None
+        else:
+            yield DataFile(str(path), stack.enter_context(path.open("rb")), OnDisk(path.absolute().parent))
+            return
+        try:
+            yield from _members(path, members, not_unpacked, on_ignore, pictures)
+        except RuntimeError:
+            raise Refused(f"{path} has a password or an unusual compression. Unpack it first.") from None
+
+
+def _members(
+    path: Path, members: _Members, not_unpacked: list[str], on_ignore: Callable[[str], None], pictures: bool
+) -> Iterator[DataFile | PictureFile]:
+    visible = [name for name in sorted({*members, *not_unpacked}) if not _is_hidden(name)]
+    loose = _loose_pictures([name for name in visible if name in members]) if pictures else {}
+    if loose or any(kind_of(name) not in (None, "text") for name in visible):
+        visible = [name for name in visible if not _is_about_the_data(name)]
+    captions = set(loose.values())
+    chosen = []
+    for name in visible:
+        if name in loose or (name in members and kind_of(name) in (("text",) if loose else _KINDS.values())):
+            chosen.append(name)
+        else:
+            on_ignore(name)
+    in_folder = path.is_dir()
+    for name in chosen:
+        whole_name = str(path / name)
+        if name in loose:
+            source = (path / name).absolute() if in_folder else partial(read_limited, members[name])
+            caption = _caption(str(path / loose[name]), members[loose[name]]) if loose[name] else ""
+            yield PictureFile(whole_name, Picture(source, whole_name), caption)
+        elif name not in captions:
+            location = OnDisk((path / name).absolute().parent) if in_folder else InArchive(members, dirname(name))
+            with reading(whole_name), members[name]() as stream:
+                yield DataFile(whole_name, stream, location)
+
+
+def _loose_pictures(names: list[str]) -> dict[str, str]:
+    """Return the pictures that are rows themselves, each with the file of its caption, or "".
+
+    Beside files of rows there are none, since the rows name theirs. A JSON file for each picture,
+    as downloaders and photo services write, holds no rows.
+    """
+    stems = {name: name.rpartition(".")[0] for name in names}
+    pictures = [name for name in names if is_picture_name(name)]
+    with_rows = [name for name in names if kind_of(name) not in (None, "text") and not _is_about_the_data(name)]
+    described = {*pictures, *map(stems.get, pictures)}
+    are_notes = len(with_rows) > 1 and all(name.endswith(".json") and stems[name] in described for name in with_rows)
+    if with_rows and not are_notes:
+        return {}
+    return {name: f"{stems[name]}.txt" if f"{stems[name]}.txt" in stems else "" for name in pictures}
+
+
+def _caption(name: str, opener: Callable[[], Any]) -> str:
+    with reading(name), opener() as stream:
+        return next(decode(stream, lambda _: None, None), "")[:_CAPTION_CHARS].strip()
 
 
 def _files_in(folder: Path) -> _Members:
@@ -111,20 +186,6 @@ def _training_split(folder: Path) -> Path:
     return folder / "train" if folder / "train" in splits else next(iter(splits), folder)
 
 
-def _choose(readable: Collection[str], others: Iterable[str], on_ignore: Callable[[str], None]) -> list[str]:
-    names = sorted({*readable, *others})
-    visible = [name for name in names if not _is_hidden(name)]
-    if any(kind_of(name) not in (None, "text") for name in visible):
-        visible = [name for name in visible if not _is_about_the_data(name)]
-    chosen = []
-    for name in visible:
-        if kind_of(name) and name in readable:
-            chosen.append(name)
-        else:
-            on_ignore(name)
-    return chosen
-
-
 def _is_hidden(name: str) -> bool:
     return any(part.startswith((".", "__MACOSX", "~$")) for part in PurePosixPath(name).parts)
 
@@ -137,8 +198,8 @@ def read_rows(
     name: str, stream: IO[bytes], passage_chars: int, sampling: Sampling, on_guess: Callable[[str], None]
 ) -> Iterator[FileRow]:
     kind = kind_of(name)
-    stream = _decompressed(stream)
-    if kind in _COLUMNAR:
+    stream = decompressed(stream)
+    if kind in COLUMNAR:
         from bitlathe.core.calibration.columnar import read_columnar
 
         return map(FileRow, count(1), read_columnar(stream, parquet=kind == "parquet"))
@@ -161,7 +222,7 @@ def read_rows(
     return read_passages(blocks, passage_chars)
 
 
-def _decompressed(stream: Any) -> Any:
+def decompressed(stream: Any) -> Any:
     """Go by the first bytes, since browsers unpack a download and keep its name."""
     start = stream.peek(10)
     if start.startswith(b"\x28\xb5\x2f\xfd"):

@@ -12,6 +12,10 @@ from bitlathe.core.system.locations import DATASET_PRESETS
 _TOKEN = re.compile(r"hf_\w{20,}")
 
 
+def repository_of(name: str) -> str:
+    return DATASET_PRESETS.get(name, name).partition(":")[0]
+
+
 def read_hub(name: str, limit: int) -> Iterator[FileRow]:
     """Yield the first `limit` rows of a preset or of OWNER/NAME[:CONFIG[:SPLIT]]."""
     import datasets

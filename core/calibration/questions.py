@@ -9,11 +9,13 @@ from typing import Any
 
 from bitlathe.core.calibration.answers import calls_in, read_choices
 from bitlathe.core.calibration.cells import parsed, read_integers, read_text
-from bitlathe.core.calibration.chat_template import Chat
+from bitlathe.core.calibration.chat_template import Chat, texts_of
 from bitlathe.core.calibration.columns import CHATS, QUESTIONS, Row, plain_name
+from bitlathe.core.calibration.picture_marks import is_bare, is_described
+from bitlathe.core.calibration.picture_references import PictureFinder
 from bitlathe.core.calibration.records import BadRow, Content
 from bitlathe.core.calibration.rows import RowReader
-from bitlathe.core.calibration.turns import MEDIA, Transcript, is_chat
+from bitlathe.core.calibration.turns import MEDIA, PICTURES, Transcript, is_chat
 from bitlathe.core.events import TaskKind
 
 MOST_WORDS, MOST_CHARACTERS = 6, 60  # of an answer that can be matched
@@ -84,27 +86,42 @@ def has_answer(row: Row) -> bool:
     return bool(_Cells(row).first(*_ANSWERS, *_LABELS))
 
 
-def read_question(place: str, row: Any, content: Content, column: str | None = None) -> Question | None:
+def read_question(
+    place: str, row: Any, content: Content, column: str | None = None, finder: PictureFinder | None = None
+) -> Question | None:
     """`content` is the row as calibration reads it, and `column` the one that the user named.
 
-    Returns None for plain text.
+    Returns None for plain text, and for a picture's caption.
     """
     cells = _Cells(row if isinstance(row, dict) else {})
     asked = cells.first(plain_name(column or ""), *CHATS, *QUESTIONS, *_PASSAGES)
     try:
-        question = _from_columns(place, cells, asked) if asked else None
+        question = _from_columns(place, cells, asked, finder) if asked else None
         if question is None and isinstance(content, Chat):
-            question = _from_last_turn(place, content)
+            is_picture = is_described(content)
+            question = _picture_label(place, cells, content) if is_picture else _from_last_turn(place, content)
     except BadRow as problem:
         raise Unjudgeable(str(problem)) from None
     if question is None and asked and plain_name(asked) in QUESTIONS:
         raise Unjudgeable(NO_ANSWER)
     if question and MEDIA in question.chat.left_out:
-        raise Unjudgeable("its question has a picture or a sound")
+        raise Unjudgeable("its question has a sound, a video or a file")
+    if question and PICTURES in question.chat.left_out:
+        raise Unjudgeable("its question has a picture, which is not given to the model")
     return question
 
 
-def _from_columns(place: str, cells: _Cells, asked: str) -> Question | None:
+def _picture_label(place: str, cells: _Cells, chat: Chat) -> Question | None:
+    """A class's number tells a model nothing, so only a name is asked for."""
+    column = cells.first(*_LABELS)
+    label = cells.row[column] if column else None
+    if not (is_bare(chat) and isinstance(label, str)) or label.strip().isdigit():
+        return None
+    asked = Chat([{"role": "user", "content": [*chat.pictures, "What is in this picture?"]}])
+    return Question(place, "label", asked, (read_text(label).strip(),))
+
+
+def _from_columns(place: str, cells: _Cells, asked: str, finder: PictureFinder | None) -> Question | None:
     row, choice_columns = cells.row, cells.choice_columns()
     if len(choice_columns) == 1:
         labels, choices = read_choices(_listed(row[choice_columns[0]]))
@@ -123,7 +140,7 @@ def _from_columns(place: str, cells: _Cells, asked: str) -> Question | None:
         if choices:
             raise Unjudgeable(NO_ANSWER)
         return None
-    chat, answer = _prompt(row, asked, choice_columns), parsed(row[column])
+    chat, answer = _prompt(row, asked, choice_columns, finder), parsed(row[column])
     if choices:
         return _multiple_choice(place, chat, labels, choices, answer)
     if is_label:
@@ -146,10 +163,10 @@ def _ends_in_answer(value: Any) -> bool:
     return is_chat(turns) and any(turn["role"] == "assistant" for turn in Transcript(turns).messages[-1:])
 
 
-def _prompt(row: Row, asked: str, choice_columns: Sequence[str]) -> Chat:
+def _prompt(row: Row, asked: str, choice_columns: Sequence[str], finder: PictureFinder | None) -> Chat:
     """The question with its system prompt, context and tools, but without its choices."""
     others = {name: value for name, value in row.items() if name not in choice_columns}
-    chat = RowReader(others | {"answer": "?"}, (asked, "answer")).read()
+    chat = RowReader(others | {"answer": "?"}, (asked, "answer"), finder).read()
     if not isinstance(chat, Chat):
         raise Unjudgeable("its question is not text")
     return _before_answer(chat)
@@ -159,9 +176,10 @@ def _before_answer(chat: Chat) -> Chat:
     messages = list(chat.messages)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
-    if not any("".join(message["content"]).strip() for message in messages):
+    asked = replace(chat, messages=messages)
+    if not (asked.pictures or any("".join(texts_of(message)).strip() for message in messages)):
         raise Unjudgeable("it has no question")
-    return replace(chat, messages=messages)
+    return asked
 
 
 def _from_last_turn(place: str, chat: Chat) -> Question:
@@ -170,7 +188,7 @@ def _from_last_turn(place: str, chat: Chat) -> Question:
         raise Unjudgeable(NO_ANSWER)
     if "tool_calls" in last:
         return _tool_call(place, _before_answer(chat), last)
-    return _written(place, _before_answer(chat), ["\n".join(last["content"]).rpartition("</think>")[2]])
+    return _written(place, _before_answer(chat), ["\n".join(texts_of(last)).rpartition("</think>")[2]])
 
 
 def _tool_call(place: str, chat: Chat, turn: dict[str, Any]) -> Question:

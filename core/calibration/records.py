@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from bitlathe.core.calibration.chat_template import Chat
+from bitlathe.core.calibration.pictures.picture import Picture
 
 MAX_ROW_CHARS = 1 << 26
 TOO_LONG = f"it is longer than the limit of {MAX_ROW_CHARS // 10**6} million characters"
@@ -43,3 +44,18 @@ class TokenIds(NamedTuple):
 
 
 Content = str | Chat | TextPassage | TokenIds
+
+
+def pictures_of(content: Content) -> tuple[Picture, ...]:
+    return content.pictures if isinstance(content, Chat) else ()
+
+
+def keep_pictures(content: Content) -> None:
+    """Whoever holds a row after the next is read calls this, since its archive may be closed by then."""
+    for picture in pictures_of(content):
+        picture.keep()
+
+
+def check_pictures(content: Content) -> None:
+    for picture in pictures_of(content):
+        picture.check()

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from bitlathe.core.calibration.columns import is_known
+from bitlathe.core.calibration.pictures.decoding import is_picture_name
+from bitlathe.core.calibration.pictures.picture import BadPicture
+from bitlathe.core.calibration.turns import PICTURES
 from bitlathe.core.events import Finding, Severity
 from bitlathe.core.settings import Sampling
 
@@ -24,6 +27,9 @@ class RowCounts:
     blank: int = 0
     bad: int = 0
     first_bad: str = ""
+    with_pictures: int = 0
+    unread_pictures: int = 0  # rows that had some, which the model or the settings leave out
+    added_starter: bool = False  # to pictures that came with no text
     chats_as_text: int = 0
     template_problem: str = ""
     lost: Counter[str] = field(default_factory=Counter)  # conversations, by the kind of text that they lost
@@ -42,6 +48,17 @@ class RowCounts:
         if len(self.first_notes) < 3:
             self.first_notes.append(description)
 
+    def leave_out(self, description: str) -> None:
+        self.bad += 1
+        self.first_bad = self.first_bad or description
+
+    def bad_picture(self, problem: BadPicture, sampling: Sampling) -> None:
+        """Count its row, or refuse the data."""
+        if not sampling.skip_bad_rows:
+            advice = "--skip-bad-rows leaves such rows out, and --no-pictures reads the text alone."
+            raise BadPicture(f"{problem} {advice}", problem.setting) from None
+        self.leave_out(str(problem).rstrip("."))
+
     def reading_findings(self, sampling: Sampling) -> Iterator[Finding]:
         if self.bad:
             message = f"Rows that could not be read were left out: {self.bad}. The first is {self.first_bad}."
@@ -51,8 +68,8 @@ class RowCounts:
             yield _finding("layout", "warning", "calibration", message, "If they are data, mend the file there.")
         if self.blank:
             yield _finding("blank-rows", "info", "calibration", f"Rows with no text were left out: {self.blank}.")
-        if self.ignored_files:
-            message = f"Files of an unknown kind were left out: {_some(self.ignored_files)}."
+        if ignored := [name for name in self.ignored_files if not (self.with_pictures and is_picture_name(name))]:
+            message = f"Files of an unknown kind were left out: {_some(ignored)}."
             yield _finding("ignored-files", "info", "calibration", message, "Name such a file to read it as text.")
         if self.code_pages:
             guesses = _some([f"{name} as {page}" for name, page in self.code_pages.items()])
@@ -67,10 +84,19 @@ class RowCounts:
         if self.template_problem:
             message = f"Conversations were read as plain text ({self.chats_as_text}): {self.template_problem}."
             yield _finding("no-chat-template", "warning", "chat_template", message)
-        if self.lost:
-            kinds = ", ".join(f"{kind} (in {count})" for kind, count in self.lost.items())
+        if self.unread_pictures and sampling.pictures:
+            message = (
+                "Pictures cannot be given to this model, so only the text is read "
+                f"of the rows that have some ({self.unread_pictures})."
+            )
+            advice = "Text about a picture that is not there may be unlike the model's work. Prefer rows with none."
+            yield _finding("unread-pictures", "warning", "calibration", message, advice)
+        if self.added_starter:
+            message = "The pictures come with no text, so the starter text is mixed in."
+            yield _finding("only-pictures", "info", "calibration", message, "Add a source of text to use that instead.")
+        if kinds := ", ".join(f"{kind} (in {count})" for kind, count in self.lost.items() if kind != PICTURES):
             message = f"Parts of the conversations did not reach the samples: {kinds}."
-            advice = "What the chat template drops, a server drops too; turn it off to keep that. Only text is read."
+            advice = "What the chat template drops, a server drops too; turn it off to keep that."
             yield _finding("lost-text", "warning", "chat_template", message, advice)
 
     def findings(self, sampling: Sampling, samples: int, tokens: int) -> Iterator[Finding]:

@@ -16,11 +16,14 @@ from bitlathe.core.calibration.cells import (
     read_text,
     text_or_json,
 )
-from bitlathe.core.calibration.chat_template import REASONING_KEYS, Chat, Message
+from bitlathe.core.calibration.chat_template import REASONING_KEYS, Chat, Message, texts_of
 from bitlathe.core.calibration.columns import CHATS, IDS, QUESTIONS, Columns, Row, plain_name
+from bitlathe.core.calibration.picture_marks import MARK, count_marks, described, place_pictures
+from bitlathe.core.calibration.picture_references import PictureFinder, picture_columns
+from bitlathe.core.calibration.pictures.picture import Picture
 from bitlathe.core.calibration.records import BadRow, Content, TokenIds
 from bitlathe.core.calibration.tools import read_tool
-from bitlathe.core.calibration.turns import MEDIA, Transcript, has_unusual_role, is_chat, is_turn
+from bitlathe.core.calibration.turns import MEDIA, PICTURES, Transcript, has_unusual_role, is_chat, is_turn
 from bitlathe.core.calibration.written_turns import without_speaker, written_turns
 
 _REPLIES = ("choices", "chosen", "preferred output", "completion", "response", "output", "result")
@@ -28,23 +31,24 @@ _ANSWERS = ("answer", "solution", "answers")  # these may also be numbers or cal
 _SEVERAL_ANSWERS = ("answers", "pos", "positive")
 _INSIDE_A_REPLY = ("body", "choices", "message", "output")
 _SYSTEM = ("system", "system prompt", "instructions")
-_MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+_MEDIA = ("videos", "video", "audios", "audio")
 
 
-def read_value(value: Any) -> Content | None:
+def read_value(value: Any, finder: PictureFinder | None = None) -> Content | None:
     """Read a row that has no columns. Returns None where it is blank."""
     if isinstance(value, int | float):
         raise BadRow("it holds neither text nor a conversation")
-    return RowReader({"": value}, ("",)).read()
+    return RowReader({"": value}, ("",), finder).read()
 
 
 class RowReader:
     """Reads `columns` of a flattened row, and the columns that go with them.
 
-    `used` names all that it read.
+    `used` names all that it read. With no `finder`, pictures are left out.
     """
 
-    def __init__(self, row: Row, columns: Columns) -> None:
+    def __init__(self, row: Row, columns: Columns, finder: PictureFinder | None = None) -> None:
+        self._finder = finder
         self.row = row
         self.columns = columns
         self.used = list(columns)
@@ -89,7 +93,21 @@ class RowReader:
             text = f"{self._system_prompt()}\n\n{text}".removeprefix("\n\n")
         elif self._name in QUESTIONS and (choices := self._choices()):
             text += f"\n\n{choices}"
+        if pictures := self._pictures(are_expected=MARK in text):
+            if MARK in text or (self._name in QUESTIONS and text.strip()):
+                messages = [{"role": "user", "content": [text]}]
+                place_pictures(messages, pictures)
+                return Chat(messages)
+            return described(pictures, text)
         return text if text.strip() else None
+
+    def _pictures(self, are_expected: bool) -> list[Picture]:
+        """Return those of the row's columns."""
+        if self._finder is None:
+            return []
+        found = picture_columns(self.row, are_expected)
+        self.used += found
+        return [self._finder.find(each) for references in found.values() for each in references]
 
     def _choices(self) -> str:
         """Return a question's choices, from one column or from a column for each."""
@@ -114,18 +132,24 @@ class RowReader:
         return TokenIds(ids) if ids else None
 
     def _chat(self, asked: list[Any]) -> Chat | None:
-        transcript = Transcript([*self._history(), *asked])
+        transcript = Transcript([*self._history(), *asked], self._finder)
         is_answered = transcript.messages and transcript.messages[-1]["role"] == "assistant"
         if len(self.columns) > 1 or not is_answered:
             reply = self._reply()
             if any(message["role"] == "user" for message in Transcript(reply[:2]).messages):
-                transcript = Transcript([])  # TRL's `chosen` may begin with the prompt again
+                transcript = Transcript([], self._finder)  # TRL's `chosen` may begin with the prompt again
             for turn in reply or _first_conversation(parsed(self._beside("positive messages"))):
                 transcript.add(turn)
         messages = transcript.messages
         if all(map(_is_blank, messages)):
             return None
         self._add_system_prompt(messages)
+        if self._finder:
+            marks = count_marks(messages)
+            if marks or not Chat(messages).pictures:  # else the column repeats what the parts hold
+                place_pictures(messages, self._pictures(are_expected=bool(marks)))
+        elif self._has("images") or self._has("image"):
+            self._left_out.append(PICTURES)
         if any(self._has(name) for name in _MEDIA):
             self._left_out.append(MEDIA)
         tools = self._tools()
@@ -145,7 +169,7 @@ class RowReader:
             messages.insert(0, {"role": "system", "content": [text]})
         elif not messages[0]["content"]:
             messages[0]["content"] = [text]
-        elif text.strip() not in "".join(messages[0]["content"]):
+        elif text.strip() not in "".join(texts_of(messages[0])):
             self._left_out.append("a second system prompt, in a column")
 
     def _tools(self) -> list[dict[str, Any]]:
@@ -249,8 +273,8 @@ class RowReader:
 
 
 def _is_blank(message: Message) -> bool:
-    has_text = "".join(message["content"]).strip()
-    return not has_text and message.keys().isdisjoint(("tool_calls", "reasoning"))
+    is_filled = any(not isinstance(part, str) or part.strip() for part in message["content"])
+    return not is_filled and message.keys().isdisjoint(("tool_calls", "reasoning"))
 
 
 def _first_conversation(value: Any) -> list[Any]:

@@ -5,18 +5,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bitlathe.core.calibration.chat_template import Chat
-from bitlathe.core.calibration.data_source import DataSource, OnProgress
+from bitlathe.core.calibration.data_source import DataSource, OnProgress, only_pictures
 from bitlathe.core.calibration.drawing import Window, draw, take_turns
+from bitlathe.core.calibration.picture_marks import is_bare
+from bitlathe.core.calibration.pictures.decoding import is_picture_name
 from bitlathe.core.calibration.records import Content, TokenIds
 from bitlathe.core.calibration.row_counts import RowCounts
 from bitlathe.core.calibration.starter import names_starter, starter_samples
 from bitlathe.core.calibration.tokens import Encoder
-from bitlathe.core.calibration.unused_rows import MOST_ROWS, UnusedRows, fingerprint
+from bitlathe.core.calibration.unused_rows import MOST_ROWS, UnusedRows
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Finding
 from bitlathe.core.settings import Sampling
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 
 # How far to read on in running text, so that held-out text lies far from the samples at its start.
 PASSAGES_PASSED = 4096
+PICTURE_TOKENS = 256  # about what processors make of one, for telling whether there is data enough
 
 
 @dataclass(frozen=True)
@@ -72,17 +76,24 @@ def draw_samples(
     encoder = Encoder(tokenizer, counts, sampling.chat_template)
     names = list(dict.fromkeys(sampling.calibration)) or [STARTER]
     # Every name is looked up before any source is read, and each is read, even if it gets no turn.
-    sources = [_SourceWindows(name, sampling, encoder, progress) for name in names]
+    sources = [_SourceWindows(name, sampling, encoder, progress, pictures) for name in names]
     streams = [source.start() for source in sources]
-    ids = [window.ids for window in islice(take_turns(streams), sampling.samples)]
+    if not any(source.has_text for source in sources):
+        counts.added_starter = True
+        sources.append(_SourceWindows(STARTER, sampling.model_copy(update={"calibration": ()}), encoder))
+        streams.append(sources[-1].start())
+    taken = list(islice(take_turns(streams), sampling.samples))
+    ids = [window.ids for window in taken if not window.with_pictures]
+    with_pictures = [window.with_pictures for window in taken if window.with_pictures]
+    tokens = sum(map(len, ids)) + PICTURE_TOKENS * sum(len(chat.pictures) for chat in with_pictures)
     _count_rows(sources, counts)
     used: set[int] = set()
     for source in sources:
         used |= source.fingerprints()
     return DrawnSamples(
         ids=ids,
-        with_pictures=[],
-        findings=tuple(counts.findings(sampling, len(ids), sum(map(len, ids)))),
+        with_pictures=with_pictures,
+        findings=tuple(counts.findings(sampling, len(taken), tokens)),
         rows_read=max(counts.read, counts.used + counts.blank + counts.bad),
         rows_used=counts.used,
         rows_split=counts.split,
@@ -138,11 +149,21 @@ def scoring_samples(
 class _SourceWindows:
     """One source's windows, with an account of those that were taken."""
 
-    def __init__(self, name: str, sampling: Sampling, encoder: Encoder, progress: OnProgress | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        sampling: Sampling,
+        encoder: Encoder,
+        progress: OnProgress | None = None,
+        pictures: bool = False,
+    ) -> None:
+        self.has_text = True  # once it has started
         self.taken: defaultdict[int | None, list[Window]] = defaultdict(list)  # by row
         self._name = name
+        self._pictures = pictures and sampling.pictures
+        self._sampling = sampling
         self._counts = encoder.counts
-        self._unused = UnusedRows()
+        self._unused = UnusedRows(partial(self._counts.bad_picture, sampling=sampling))
         self._windows: Iterator[Window]
         self._contents: Iterator[Content] | None = None
         if not sampling.calibration or names_starter(name):
@@ -151,8 +172,8 @@ class _SourceWindows:
             self._counts.read += len(samples)
             self._windows = map(Window, samples)
         else:
-            source = DataSource(name, sampling, self._counts, len(encoder.tokenizer), progress)
-            self._contents = source.contents()
+            source = DataSource(name, sampling, self._counts, len(encoder.tokenizer), progress, pictures)
+            self._contents = self._noting_text(source.contents()) if source.pictures else source.contents()
             self._windows = draw(self._contents, sampling, encoder, self._unused)
 
     def start(self) -> Iterator[Window]:
@@ -160,6 +181,8 @@ class _SourceWindows:
         first = next(self._windows, None)
         if first is None:
             bad = self._counts.first_bad
+            if not bad and not self._pictures and any(map(is_picture_name, self._counts.ignored_files)):
+                raise only_pictures(self._name, self._sampling)
             why = f" Its rows cannot be read; the first is {bad}." if bad else ""
             raise Refused(
                 f"{self._name} holds no text.{why} "
@@ -177,14 +200,20 @@ class _SourceWindows:
             return
         with suppress(Refused):  # a flaw beyond what calibration reads only ends the search
             self._unused.offer_all(islice(self._contents, PASSAGES_PASSED))
-        rows = [content for content in self._unused if fingerprint(content) not in used]
-        if rows:
-            yield from rows
+        rows = self._unused.without(used)
+        for first in rows:
+            yield from chain([first], rows)
             return
         with suppress(Refused):
             for window in islice(self._windows, MOST_ROWS):
                 if window.row is None:
                     yield TokenIds(window.ids)
+
+    def _noting_text(self, contents: Iterator[Content]) -> Iterator[Content]:
+        self.has_text = False
+        for content in contents:
+            self.has_text = self.has_text or not (isinstance(content, Chat) and is_bare(content))
+            yield content
 
     def _take(self, window: Window) -> Window:
         self.taken[window.row].append(window)

@@ -6,9 +6,11 @@ from typing import Any
 
 from bitlathe.core.calibration.cells import as_json, drop_nulls, is_switch, parsed, read_list, read_text
 from bitlathe.core.calibration.chat_template import REASONING_KEYS, Message
+from bitlathe.core.calibration.picture_marks import EMPTY_PART
+from bitlathe.core.calibration.picture_references import PictureFinder, reference_in
 from bitlathe.core.calibration.records import BadRow
 
-MEDIA = "images, audio and files"
+PICTURES, MEDIA = "pictures", "audio, video and files"  # as what a conversation leaves out
 _SPEAKERS = ("system", "user", "assistant")
 _ROLES = {
     "human": "user",
@@ -22,6 +24,7 @@ _CONTENT_KEYS = ("content", "value", "text", "parts", "message")
 _ARGUMENT_KEYS = ("arguments", "input", "parameters", "args")
 _PART_TYPES = re.compile("text|tool|function_call|thinking|reasoning|refusal")
 _MEDIA_TYPES = re.compile("image|audio|video|file|document")
+_PICTURE_TYPES = ("image", "image_url", "input_image", "image_path", "image_pil")
 _THOUGHT_THEN_CALL = re.compile(r"(?s)\s*(?:<think>(.*?)</think>)?\s*(?:<tool_call>)?(.*?)(?:</tool_call>\s*)?")
 
 
@@ -47,9 +50,10 @@ def is_chat(value: Any) -> bool:
 
 
 class Transcript:
-    """Turns are added in any shape, and collect in `messages`."""
+    """Turns are added in any shape, and collect in `messages`. With no `finder`, pictures are left out."""
 
-    def __init__(self, turns: list[Any]) -> None:
+    def __init__(self, turns: list[Any], finder: PictureFinder | None = None) -> None:
+        self._finder = finder
         self.messages: list[Message] = []
         self.left_out: dict[str, None] = {}  # an ordered set
         self._calls = 0
@@ -91,6 +95,9 @@ class Transcript:
             self._add_written_call(content)
             return
         texts = self._texts(content or fields.get("refusal", content), role, thoughts, calls)
+        if self._finder:  # Ollama keeps a turn's pictures beside its text
+            references = filter(None, map(reference_in, read_list(fields.pop("images", None))))
+            texts = [*map(self._finder.find, references), *texts]
         if texts or calls or thoughts or not self._only_results(content):
             as_json(fields)  # a template may print any of them
             message = {**fields, "role": role, "content": texts}
@@ -98,8 +105,8 @@ class Transcript:
                 message["thinking"] = "".join(thoughts)
             self._append(message, "".join(thoughts), calls)
 
-    def _texts(self, content: Any, role: str, thoughts: list[str], calls: list[Any]) -> list[str]:
-        """Return the content's texts.
+    def _texts(self, content: Any, role: str, thoughts: list[str], calls: list[Any]) -> list[Any]:
+        """Return the content's texts and pictures.
 
         Its reasoning and calls are added to those lists, and its results as turns.
         """
@@ -108,7 +115,7 @@ class Transcript:
             return [text] if text else []
         if _is_data(content, role):
             return [as_json(content)]
-        texts: list[str] = []
+        texts: list[Any] = []
         for each in filter(None, _listed(content)):
             part = each if isinstance(each, dict) else {"text": each}
             kind = str(part.get("type") or ("text" if "text" in part else next(iter(part))))
@@ -122,6 +129,9 @@ class Transcript:
                 thoughts.append(read_text(value))
             elif kind.endswith("text") or kind in ("refusal", *_RESULTS):
                 texts.append(read_text(value))
+            elif self._finder and _is_picture(kind, part):
+                reference = reference_in(part)
+                texts.append(EMPTY_PART if reference is None else self._finder.find(reference))
             else:
                 self._leave_out(kind)
         return list(filter(None, texts))
@@ -190,7 +200,16 @@ class Transcript:
 
     def _leave_out(self, kind: Any) -> None:
         name = read_text(kind)[:40]
-        self.left_out[MEDIA if _MEDIA_TYPES.search(name) else f"parts of the type {name!r}"] = None
+        media = PICTURES if name in _PICTURE_TYPES else MEDIA
+        self.left_out[media if _MEDIA_TYPES.search(name) else f"parts of the type {name!r}"] = None
+
+
+def _is_picture(kind: str, part: dict[str, Any]) -> bool:
+    """Gemini's parts have no type but their media type."""
+    inline = part.get("inline_data") or part.get("inlineData")
+    if isinstance(inline, dict):
+        return str(inline.get("mime_type") or inline.get("mimeType")).startswith("image/")
+    return kind in _PICTURE_TYPES
 
 
 def _role(name: str) -> str:

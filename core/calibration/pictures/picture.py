@@ -12,14 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bitlathe.core.calibration.pictures.decoding import (
-    MAX_BYTES,
-    TOO_LARGE,
-    Undecodable,
-    check_whole,
-    decode,
-    media_type,
-)
+from bitlathe.core.calibration.pictures.decoding import MAX_BYTES, TOO_LARGE, Undecodable, check_whole, decode
 from bitlathe.core.errors import Refused, SourceChanged
 
 if TYPE_CHECKING:
@@ -50,20 +43,20 @@ class Picture:
         return cls(Path(path).expanduser().absolute(), str(path))
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Picture":
-        return cls(lambda: data)
+    def from_bytes(cls, data: bytes, place: str = "") -> "Picture":
+        return cls(lambda: data, place=place)
 
     @classmethod
-    def from_data_url(cls, url: str) -> "Picture":
+    def from_data_url(cls, url: str, place: str = "") -> "Picture":
         """Also takes base64 with no `data:` before it."""
-        return cls(partial(_from_base64, url))
+        return cls(partial(_from_base64, url), place=place)
 
     def __repr__(self) -> str:
         return "Picture()"  # no name, so that none can reach a log this way
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process reads the same file, for as long as this one holds the picture."""
-        self.keep()
+        Picture.keep(self)
         return Picture, (self._source, self.name, self.place), {"_digest": self._digest}
 
     def __deepcopy__(self, memo: object) -> "Picture":
@@ -114,9 +107,9 @@ class Picture:
         if isinstance(self._source, Path):
             return
         try:
-            data = self.read()
-        except BadPicture as error:  # which is told if its row is drawn
-            self._source = partial(_fail, str(error))
+            data = self._source()
+        except Undecodable as problem:  # which is told if its row is drawn
+            self._source = partial(_fail, str(problem))
             return
         try:
             with tempfile.NamedTemporaryFile(dir=_kept_folder().name, delete=False) as file:
@@ -132,10 +125,6 @@ class Picture:
     def data_url(self) -> str:
         """Return what `open` gives as a PNG, so that a server sees the same pixels and no metadata."""
         return f"data:image/png;base64,{_in_base64(self.open(), 'PNG')}"
-
-    def media_type(self) -> str:
-        with self._named():
-            return media_type(io.BytesIO(self.read()))
 
     def thumbnail(self, side: int = THUMBNAIL_SIDE) -> str:
         """Return a small JPEG, in base64."""
@@ -153,6 +142,25 @@ class Picture:
     def _sentence(self, problem: str) -> str:
         start = f"{self.place}: the picture" if self.place else "The picture"
         return " ".join(filter(None, (start, self.name, problem))) + "."
+
+
+class RemotePicture(Picture):
+    """It is fetched once, when it is first read: most rows are never drawn."""
+
+    def __init__(self, address: str, fetch: Callable[[], bytes], name: str, place: str) -> None:
+        super().__init__(fetch, name, place)
+        self._address = address
+
+    @property
+    def identity(self) -> str:
+        return self._address
+
+    def keep(self) -> None:
+        """Its address is enough."""
+
+    def read(self) -> bytes:
+        super().keep()
+        return super().read()
 
 
 def _read_file(path: Path) -> bytes:
@@ -183,8 +191,8 @@ def _in_base64(image: "Image", kind: str) -> str:
     return base64.b64encode(saved.getvalue()).decode()
 
 
-def _fail(message: str) -> bytes:
-    raise BadPicture(message)
+def _fail(problem: str) -> bytes:
+    raise Undecodable(problem)
 
 
 @cache

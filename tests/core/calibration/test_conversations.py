@@ -281,7 +281,7 @@ def test_reasoning_that_a_template_cuts_from_the_content_is_reported(draw, rows,
 @pytest.mark.parametrize(
     ("message", "lost"),
     [
-        (turn("user", [{"type": "image_url", "image_url": {"url": "data:,"}}, *parts("See?")]), "images"),
+        (turn("user", [{"type": "audio_url", "audio_url": {"url": "data:,"}}, *parts("Hear?")]), "audio"),
         (turn("user", [{"type": "search_result", "title": "A page"}]), "parts of the type 'search_result'"),
         (turn("assistant", None, tool_calls=[{"function": {"name": "stock", "arguments": '{"pa'}}]), "arguments"),
     ],
