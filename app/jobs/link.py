@@ -132,20 +132,20 @@ class Link:
         raise EOFError
 
     def _send_files(self, request: Request, host: str) -> Iterator[list[Message]]:
-        sources = uploads.local_sources(request, host)
-        offered = tuple(uploads.pack(source, self._require_child) for source in sources)
-        self.tell(OfferedUploads(parcels=offered))
+        offered = uploads.pack_sources(request, host, self._require_child)
+        self.tell(OfferedUploads(parcels=tuple(each.upload for each in offered)))
         wanted = self._next()
-        self._copies = dict(zip(sources, wanted.paths, strict=True))
+        self._copies = dict(zip((each.source for each in offered), wanted.paths, strict=True))
         for index in wanted.missing:
-            yield from self._send_upload(sources[index], offered[index], host)
+            yield from self._send_upload(offered[index], host)
             self._next()
 
-    def _send_upload(self, source: str, upload: messages.Upload, host: str) -> Iterator[list[Message]]:
+    def _send_upload(self, packed: uploads.Packed, host: str) -> Iterator[list[Message]]:
+        upload = packed.upload
         total = sum(upload.sizes.values())
         detail = f"sending {upload.name} ({describe_bytes(total)}) to {host}"
         done, told_at = 0, 0.0
-        for chunk in uploads.contents(source, upload.sizes):
+        for chunk in packed.contents():
             if time.monotonic() - told_at >= PROGRESS_SECONDS:
                 told_at = time.monotonic()
                 yield [UploadProgress(name="prepare", detail=detail, done=done, total=total)]

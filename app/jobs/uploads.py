@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
-from typing import IO
+from typing import IO, NamedTuple
 
 import platformdirs
 from filelock import FileLock
@@ -33,6 +33,11 @@ def local_sources(request: Request, host: str) -> list[str]:
     return list(dict.fromkeys(here))
 
 
+def pack_sources(request: Request, host: str, tick: Callable[[], None]) -> list["Packed"]:
+    sampling = _settings(request)
+    return [pack(source, sampling, tick) for source in local_sources(request, host)] if sampling else []
+
+
 def as_on_host(request: Request, host: str, copies: Mapping[str, str]) -> Request:
     """The request, naming each source as the host knows it."""
     settings = _settings(request)
@@ -56,12 +61,28 @@ def _settings(request: Request) -> Sampling | None:
     return request.job if isinstance(request, Run | Evaluate | FollowRun) else None
 
 
-def pack(source: str, tick: Callable[[], None] = lambda: None) -> Upload:
-    """Describe a file or a folder for a host.
+class Packed(NamedTuple):
+    source: str
+    upload: Upload
+    pictures: dict[str, Path]  # where they lie here, by their names in the upload, which need not be the same
+
+    def contents(self) -> Iterator[bytes]:
+        for name, size in self.upload.sizes.items():
+            if size:
+                path = self.pictures.get(name) or _absolute(self.source).parent / name
+                with _reading(self.source), path.open("rb") as file:
+                    yield from _chunks(file, size)
+
+
+def pack(source: str, sampling: Sampling, tick: Callable[[], None] = lambda: None) -> Packed:
+    """Describe a file or a folder for a host, with the pictures that its rows name.
 
     `tick` is called as the files are read, and may raise to stop that.
     """
+    from bitlathe.core.calibration.sent_pictures import pictures_to_send
+
     path = _absolute(source)
+    pictures = {}
     with _reading(source):
         if path.is_dir():
             sizes = _folder_sizes(path)
@@ -69,15 +90,21 @@ def pack(source: str, tick: Callable[[], None] = lambda: None) -> Upload:
             sizes = {path.name: path.stat().st_size}
         else:
             raise Refused(f"{source} is not a file or a folder, so it cannot be sent. Save it in a file first.")
+        for there, here in pictures_to_send(path, sampling, tick).items():
+            name = there.relative_to(path.parent).as_posix()
+            sizes[name] = here.stat().st_size if here else 0
+            if here:
+                pictures[name] = here
     if not sizes:
         raise Refused(f"{source} holds no files. Give a file, or a folder with data in it.")
     for name in sizes:
         require_unicode(name)
     digest = hashlib.sha256(_listing(sizes))
-    for chunk in contents(source, sizes):
+    packed = Packed(source, Upload(digest=digest.hexdigest(), name=path.name, sizes=sizes), pictures)
+    for chunk in packed.contents():
         digest.update(chunk)
         tick()
-    return Upload(digest=digest.hexdigest(), name=path.name, sizes=sizes)
+    return packed._replace(upload=packed.upload.model_copy(update={"digest": digest.hexdigest()}))
 
 
 def _folder_sizes(folder: Path) -> dict[str, int]:
@@ -94,13 +121,6 @@ def _folder_sizes(folder: Path) -> dict[str, int]:
             name = within.as_posix()
             sizes[f"{folder.name}/{name}"] = path.stat().st_size if kind_of(name) else 0
     return sizes
-
-
-def contents(source: str, sizes: Mapping[str, int]) -> Iterator[bytes]:
-    for name, size in sizes.items():
-        if size:
-            with _reading(source), (_absolute(source).parent / name).open("rb") as file:
-                yield from _chunks(file, size)
 
 
 def _absolute(source: str) -> Path:

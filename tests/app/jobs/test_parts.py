@@ -14,7 +14,7 @@ from bitlathe.app.jobs.ssh import configured_hosts, ssh_command
 from bitlathe.core.errors import Refused
 from bitlathe.core.project.file import load_project, save_project
 from bitlathe.core.project.runs import RunStore
-from bitlathe.core.settings import Job
+from bitlathe.core.settings import Job, Sampling
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 
@@ -43,8 +43,8 @@ def test_a_folder_arrives_whole_without_what_is_not_data(tmp_path, cache):
     for name in ("a.txt", "deep/b.jsonl", "model.bin", ".git/c.txt"):
         (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(name)
-    upload = uploads.pack(source := str(tmp_path / "data"))
-    sent = b"".join(uploads.contents(source, upload.sizes))
+    packed = uploads.pack(source := str(tmp_path / "data"), Sampling())
+    upload, sent = packed.upload, b"".join(packed.contents())
     for damaged, words in ((sent[:-1], "did not arrive whole"), (sent[::-1], "changed while")):
         with pytest.raises(Refused, match=words):
             cache.take(upload, io.BytesIO(damaged))
@@ -53,7 +53,7 @@ def test_a_folder_arrives_whole_without_what_is_not_data(tmp_path, cache):
     arrived = {path.name: path.read_text() for path in cache.path(upload).rglob("*") if path.is_file()}
     assert arrived == {"a.txt": "a.txt", "b.jsonl": "deep/b.jsonl", "model.bin": ""} and cache.holds(upload)
     (tmp_path / "data/a.txt").write_text("b.txt")
-    assert not cache.holds(uploads.pack(source))
+    assert not cache.holds(uploads.pack(source, Sampling()).upload)
     with pytest.raises(Refused, match="not a name within"):
         cache.take(upload.model_copy(update={"sizes": {"../out.txt": 0}}), io.BytesIO())
 
