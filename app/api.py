@@ -129,20 +129,23 @@ def generate(
     model: Location,
     prompt: str,
     *,
+    images: Sequence[Location] = (),
     system: str = "",
     max_tokens: int = 128,
     device: str = "auto",
     revision: str | None = None,
     adapter: Location | None = None,
 ) -> Iterator[str]:
-    """The greedy answer to `prompt`, in pieces as they are made."""
+    """The greedy answer to `prompt`, in pieces as they are made. `images` are files, shown before it."""
+    from bitlathe.core.calibration.pictures.picture import Picture
     from bitlathe.core.evaluation.generation import generate
 
     merged = fspath(adapter) if adapter else None
+    files = [images] if isinstance(images, str | PathLike) else images
     history = [("system", system)] if system else []
     return generate(
         fspath(model),
-        prompt,
+        [*(Picture.from_file(fspath(each)) for each in files), prompt],
         max_tokens,
         history=history,
         device=device,

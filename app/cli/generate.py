@@ -4,6 +4,7 @@ import io
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +12,7 @@ import typer
 from bitlathe.app.cli.hosts import HostOption, answers
 from bitlathe.app.cli.options import with_settings
 from bitlathe.app.jobs.messages import Generate, GeneratedText
+from bitlathe.core.calibration.pictures.picture import Picture
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Finding
 from bitlathe.core.system.text import find_damage, printable
@@ -22,6 +24,9 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def generate(
     export: Annotated[str, typer.Argument(metavar="EXPORT", help="A folder, a Hub id or a GGUF, quantized or not.")],
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="A question, or a text to continue.")],
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A picture, shown before the prompt. Repeat it for more.")
+    ] = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The most tokens in the answer.")] = 128,
     system: Annotated[str, typer.Option(metavar="TEXT", help="A system prompt, which comes first.")] = "",
     host: HostOption = None,
@@ -31,10 +36,12 @@ def generate(
     history = (("system", system),) if system else ()
     if find_damage(system + prompt) is not None:
         raise Refused("The prompt holds bytes that are not text. Type it again.")
+    pictures = [Picture.from_file(path) for path in image or ()]
     if host is not None:
+        parts = [{"type": "image_url", "image_url": {"url": picture.data_url()}} for picture in pictures]
         request = Generate(
             models=(export,),
-            prompt=prompt,
+            prompt=(*parts, {"type": "text", "text": prompt}) if parts else prompt,
             history=history,
             max_tokens=max_tokens,
             **settings,
@@ -45,7 +52,7 @@ def generate(
 
         pieces = generation.generate(
             export,
-            prompt,
+            [*pictures, prompt],
             max_tokens,
             history=history,
             on_finding=_tell,

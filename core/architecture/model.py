@@ -8,7 +8,7 @@ from typing import Any
 
 from bitlathe.core.architecture.derivation import Derivation, Passing
 from bitlathe.core.architecture.description import MAX_SIZE, Block, Cache, Config, Conversion, Family, Linear, Renames
-from bitlathe.core.architecture.heads import SCORE, Output, Task, read_output
+from bitlathe.core.architecture.heads import SCORE, Output, Task, read_output, takes_input
 from bitlathe.core.architecture.loaders import Tower, TransformersNames
 from bitlathe.core.architecture.served import Served
 from bitlathe.core.errors import Refused
@@ -142,6 +142,10 @@ class Architecture:
     @property
     def task(self) -> Task:
         return self.output.task
+
+    @property
+    def takes_pictures(self) -> bool:
+        return self.task == "generate" and takes_input(self.document, "vision_config")
 
     @property
     def tied(self) -> bool:

@@ -7,7 +7,8 @@ from bitlathe.core.checkpoint.files.documents import GENERATION_CONFIG, read_doc
 from bitlathe.core.checkpoint.files.stamps import Stamp
 from bitlathe.core.checkpoint.files.tensors import TensorFiles
 from bitlathe.core.checkpoint.pieces import Piece
-from bitlathe.core.network.weights import Weights
+from bitlathe.core.checkpoint.vision import vision_of
+from bitlathe.core.network.weights import Vision, Weights
 
 
 class Checkpoint(Weights):
@@ -37,6 +38,9 @@ class Checkpoint(Weights):
     def check_unchanged(self) -> None:
         """Raise SourceChanged if any file has changed since the checkpoint was opened."""
         self.files.stamps.check()
+
+    def vision(self) -> Vision | None:
+        return vision_of(self.architecture, self.folder, self.files.headers, self.files.read)
 
     def stop_tokens(self) -> list[int]:
         """The tokens that end an answer, besides its tokenizer's EOS."""

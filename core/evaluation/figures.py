@@ -22,6 +22,7 @@ def assess_text(text: ScoringText, comparisons: Sequence[SampleComparison], deco
     return TextAssessment(
         text=text.kind,
         source=text.source,
+        pictures=text.pictures,
         answers_only=all(each.sample.answers for each in comparisons),
         samples=len(comparisons),
         tokens=sum(len(each.sample.scored) for each in comparisons),

@@ -1,9 +1,10 @@
 """Answering a prompt with an export, run from its packed weights, or with an unquantized model."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -11,24 +12,33 @@ from transformers import PreTrainedTokenizerBase
 from bitlathe.core.architecture.heads import KINDS
 from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.calibration.chat_template import Chat, TemplateFailed, apply_template
+from bitlathe.core.calibration.picture_samples import PictureSampler, Unshowable
+from bitlathe.core.calibration.pictures.picture import Picture
+from bitlathe.core.calibration.row_counts import RowCounts
+from bitlathe.core.calibration.tokens import Encoder
+from bitlathe.core.checkpoint.base import Checkpoint
 from bitlathe.core.checkpoint.files.locating import completed
 from bitlathe.core.checkpoint.opening import open_model
 from bitlathe.core.checkpoint.tokenizer.of_source import source_tokenizer
 from bitlathe.core.errors import Refused, RunFailed
 from bitlathe.core.evaluation.generation_model import Decoder
 from bitlathe.core.events import Finding
-from bitlathe.core.system.devices import choose_device, fallback_findings, warm_up
+from bitlathe.core.network.sample import Sample
+from bitlathe.core.network.vision_encoder import VisionEncoder
+from bitlathe.core.system.devices import choose_device, fallback_findings, fast_dtype, warm_up
 from bitlathe.core.system.kernel_checks import SERVING, Fallbacks
 from bitlathe.core.system.text import find_damage
 from bitlathe.kernels.memory import out_of_memory
 
+Content = str | Sequence[str | Picture | Mapping[str, Any]]  # a text, or parts as in OpenAI's chat API
+
 
 def generate(
     model: str | Path,
-    prompt: str,
+    prompt: Content,
     max_tokens: int = 128,
     *,
-    history: Sequence[tuple[str, str]] = (),
+    history: Sequence[tuple[str, Content]] = (),
     chat_template: bool = True,
     device: str = "auto",
     trust_tokenizer_code: bool = False,
@@ -38,10 +48,15 @@ def generate(
 ) -> Iterator[str]:
     """Yield the greedy answer, in pieces as they are made. `model` is a folder, a GGUF or a Hub id.
 
-    `history` has the role and the text of each turn before the prompt, a system prompt first.
+    `history` has the role and the content of each turn before the prompt, a system prompt first.
     """
-    if not prompt.strip() or find_damage(prompt) is not None:
+    turns = [*history, ("user", prompt)]
+    chat = Chat([{"role": role, "content": _parts(content)} for role, content in turns])
+    asked = Chat(chat.messages[-1:])
+    if not (asked.plain_text().strip() or asked.pictures) or find_damage(asked.plain_text()) is not None:
         raise Refused("The prompt is empty, or holds bytes that are not text. Type a question or a text to continue.")
+    for picture in chat.pictures:
+        picture.check()
     chosen = choose_device(device)
     for finding in fallback_findings(device):
         on_finding(finding)
@@ -54,13 +69,15 @@ def generate(
         )
     tokenizer = source_tokenizer(weights.path, merged, trust_tokenizer_code)
     is_chat = chat_template and bool(tokenizer.chat_template)
-    turns = [*history, ("user", prompt)]
-    ids = _chat_ids(tokenizer, turns) if is_chat else _plain_ids(tokenizer, turns)
-    count = min(max_tokens, _room(weights.architecture, ids))
+    if chat.pictures:
+        sample = _with_pictures(weights, Encoder(tokenizer, RowCounts(), is_chat), chat, chosen)
+    else:
+        sample = Sample(_chat_ids(tokenizer, chat) if is_chat else _plain_ids(tokenizer, chat))
+    ids, count = sample.ids, min(max_tokens, _room(weights.architecture, sample))
     stops = {tokenizer.eos_token_id, *weights.stop_tokens()}
     try:
         # The tables are stored in bfloat16, and the 4-bit CPU kernel takes it.
-        answer = greedy_tokens(Decoder(weights, chosen, torch.bfloat16), ids, stops)
+        answer = greedy_tokens(Decoder(weights, chosen, torch.bfloat16, sample.shown), ids, stops)
         yield from stream_text(tokenizer, islice(answer, count), [] if is_chat else ids)
         for finding in Fallbacks(SERVING).new(chosen):
             on_finding(finding)
@@ -104,14 +121,44 @@ def stream_text(tokenizer: PreTrainedTokenizerBase, tokens: Iterable[int], befor
         yield rest
 
 
-def _plain_ids(tokenizer: PreTrainedTokenizerBase, turns: Sequence[tuple[str, str]]) -> list[int]:
+def _parts(content: Content) -> list[str | Picture]:
+    parts: list[str | Picture] = []
+    for part in [content] if isinstance(content, str) else content:
+        match part:
+            case str() | Picture():
+                parts.append(part)
+            case {"type": "text", "text": str(text)}:
+                parts.append(text)
+            case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:"):
+                parts.append(Picture.from_data_url(url))
+            case _:
+                raise Refused("A part of the prompt is neither a text nor a picture in a data URL. Leave it out.")
+    return parts
+
+
+def _with_pictures(weights: Checkpoint, encoder: Encoder, chat: Chat, device: torch.device) -> Sample:
+    vision = weights.vision()
+    if vision is None:
+        lacks = "has no projector file beside it" if weights.path.is_file() else "has no vision tower"
+        raise Refused(f"{weights.path} {lacks}, so it cannot be shown a picture. Leave the picture out.")
+    tower = VisionEncoder(vision.document, vision.processor_files, encoder.tokenizer)
+    tower.attach(vision, device, fast_dtype(device))
+    sampler = PictureSampler(encoder, lambda: tower, _context(weights.architecture), day=None)
+    try:
+        text = sampler.text(chat)
+        expansion = sampler.expand(text, chat.pictures)
+    except Unshowable as reason:
+        raise Refused(f"The prompt cannot be sent: {reason}.") from None
+    return Sample(expansion.of(sampler.plain_ids(text)), shown=expansion.shown)
+
+
+def _plain_ids(tokenizer: PreTrainedTokenizerBase, chat: Chat) -> list[int]:
     """A model with no chat template continues a text, and its answers are part of that text."""
-    text = "".join(text + "\n\n" if role == "system" else text for role, text in turns)
+    text = "".join("\n".join(each["content"]) + "\n\n" * (each["role"] == "system") for each in chat.messages)
     return list(tokenizer(text, verbose=False)["input_ids"])
 
 
-def _chat_ids(tokenizer: PreTrainedTokenizerBase, turns: Sequence[tuple[str, str]]) -> list[int]:
-    chat = Chat([{"role": role, "content": [text]} for role, text in turns])
+def _chat_ids(tokenizer: PreTrainedTokenizerBase, chat: Chat) -> list[int]:
     try:
         text, lost = apply_template(tokenizer, chat)
     except TemplateFailed as failure:
@@ -121,11 +168,16 @@ def _chat_ids(tokenizer: PreTrainedTokenizerBase, turns: Sequence[tuple[str, str
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
-def _room(architecture: Architecture, ids: list[int]) -> int:
+def _context(architecture: Architecture) -> int:
+    return architecture.config.size("max_position_embeddings", 1 << 20)
+
+
+def _room(architecture: Architecture, sample: Sample) -> int:
     """Return how many tokens the model can add."""
-    if not ids or max(ids) >= architecture.config.size("vocab_size"):
+    ids = sample.ids
+    if not ids or max(sample.text_ids, default=0) >= architecture.config.size("vocab_size"):
         raise Refused("The tokenizer does not fit the model's vocabulary. Copy the base model's tokenizer beside it.")
-    limit = architecture.config.size("max_position_embeddings", 1 << 20)
+    limit = _context(architecture)
     if len(ids) >= limit:
         raise Refused(f"The prompt has {len(ids)} tokens, and the model's limit is {limit}. Shorten it.")
     return limit - len(ids)

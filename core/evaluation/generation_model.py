@@ -11,6 +11,7 @@ from bitlathe.core.errors import Refused
 from bitlathe.core.evaluation.generation_layers import load_block
 from bitlathe.core.network.network import Network
 from bitlathe.core.network.networks import network_for
+from bitlathe.core.network.sample import Shown, run_tower
 from bitlathe.core.network.weights import Weights
 
 
@@ -26,9 +27,10 @@ def whole_model(network: Network, weights: Weights, blocks: Iterable[nn.Module])
 class Decoder:
     """A model that holds all its blocks at once, with a cache between calls."""
 
-    def __init__(self, weights: Weights, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
-        network = network_for(weights, device, dtype)
+    def __init__(self, weights: Weights, device: torch.device, dtype: torch.dtype, shown: Shown | None = None) -> None:
+        """With `shown`, every text begins with those pictures."""
+        self.device, self._shown, self._position = device, [shown] if shown else [], 0
+        self._network = network = network_for(weights, device, dtype, vision=run_tower(self._shown))
         blocks = (load_block(network, weights, index) for index in range(len(weights.architecture.blocks)))
         self._model = whole_model(network, weights, blocks)
 
@@ -43,7 +45,10 @@ class Decoder:
     def next_logits(self, ids: list[int], cache: dict[str, Cache]) -> Tensor:
         """Return the logits [vocabulary] of the token after `ids`, which are added to `cache`."""
         tokens = torch.tensor([ids], device=self.device)
-        outputs = self._model(input_ids=tokens, use_cache=True, logits_to_keep=1, **cache)
+        start = self._position if cache else 0
+        with self._network.showing([(shown, start) for shown in self._shown], len(ids)):
+            outputs = self._model(input_ids=tokens, use_cache=True, logits_to_keep=1, **cache)
+        self._position = start + len(ids)
         cache.update({name: each for name, each in outputs.items() if isinstance(each, Cache)})
         if not cache:
             raise Refused(f"transformers keeps no cache for {type(self._model).__name__}. Try it in the server.")

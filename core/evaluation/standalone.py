@@ -7,6 +7,9 @@ from typing import Any
 
 from bitlathe.core.architecture.heads import KINDS
 from bitlathe.core.architecture.model import Architecture
+from bitlathe.core.calibration.context import context_length
+from bitlathe.core.calibration.row_counts import RowCounts
+from bitlathe.core.calibration.tokens import Encoder
 from bitlathe.core.checkpoint.base import Checkpoint
 from bitlathe.core.checkpoint.files.locating import download
 from bitlathe.core.checkpoint.opening import open_export
@@ -17,6 +20,7 @@ from bitlathe.core.errors import Refused
 from bitlathe.core.evaluation.assessment import Assessment
 from bitlathe.core.evaluation.own_data import OwnData, answer_stops, read_own_data
 from bitlathe.core.evaluation.scoring import score
+from bitlathe.core.evaluation.seeing import attach_tower, picture_sampler
 from bitlathe.core.evaluation.windows import check_vocabulary, scoring_windows
 from bitlathe.core.events import Event, Finding, Phase
 from bitlathe.core.settings import Job
@@ -64,11 +68,14 @@ def evaluate(
     if job.eval_data or job.task:
         yield Phase(name="prepare", detail="reading the rows to score on")
         stops = answer_stops(tokenizer, source.architecture, source.folder, source.adapter)
-        own = read_own_data(job, source.architecture, tokenizer, stops)
+        encoder = Encoder(tokenizer, RowCounts(), job.chat_template)
+        sampler = picture_sampler(source.architecture, source.folder, encoder, context_length(source.architecture, job))
+        own = read_own_data(job, source.architecture, tokenizer, stops, sampler=sampler)
         yield from own.findings
     texts = [windows, *own.texts]
     for samples in [text.samples for text in texts] + [task.samples for task in own.tasks]:
         check_vocabulary(source.architecture, samples)
+        attach_tower(samples, source, place)
     with explained("try again."), tuned(default_threads()), TemporaryDirectory(prefix="bitlathe-") as scratch:
         return (yield from score([source, quantized], texts, Path(scratch), place, tokenizer.decode, own.tasks))
 

@@ -25,6 +25,12 @@ class ScoringText:
     samples: Sequence[Sample]  # longest first
     source: str = ""  # of `--eval-data`
     decides: bool = True  # False: its right answers speak for it in the verdict
+    stops: frozenset[int] = frozenset()  # the tokens that end an answer, for rows with pictures that lack one
+
+    @property
+    def pictures(self) -> bool:
+        """A text's samples all have pictures, or none has."""
+        return any(sample.shown for sample in self.samples)
 
     @staticmethod
     def of(kind: TextKind, samples: Iterable[Sample], source: str = "", decides: bool = True) -> "ScoringText":
@@ -46,7 +52,7 @@ def scoring_windows(
 
 
 def check_vocabulary(architecture: Architecture, samples: Sequence[Sample]) -> None:
-    highest = max((max(sample.ids) for sample in samples), default=0)
+    highest = max((max(sample.text_ids, default=0) for sample in samples), default=0)
     size = architecture.config.size("vocab_size")
     if highest >= size:
         raise Refused(

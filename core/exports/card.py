@@ -11,7 +11,7 @@ from bitlathe.core import __version__
 from bitlathe.core.checkpoint.credits import Credit
 from bitlathe.core.checkpoint.files.model_card import CARD, card_text
 from bitlathe.core.engines.units import Place
-from bitlathe.core.events import Finding, Finished, Scores
+from bitlathe.core.events import Finding, Finished
 from bitlathe.core.exports.front_matter import front_matter, repair_front_matter
 from bitlathe.core.finding_kinds import KINDS
 from bitlathe.core.planning.plan import Plan
@@ -73,7 +73,7 @@ def write_model_card(
         "## Settings",
         _table(("Setting", "Value"), _settings(plan, job)),
         "## Quality",
-        _quality(finished.scores),
+        _quality(finished),
     ]
     _write(folder, sections)
 
@@ -183,7 +183,8 @@ def _unit_names(places: Iterable[Place]) -> str:
     return f"{', '.join(names)} (see config.json)"
 
 
-def _quality(scores: Scores | None) -> str:
+def _quality(finished: Finished) -> str:
+    scores = finished.scores
     if scores is None:
         return "Not measured. `bitlathe eval` scores this export against its source."
     rows = {
@@ -193,6 +194,12 @@ def _quality(scores: Scores | None) -> str:
         "Same top token as the source": f"{scores.top1:.1%}",
     }
     lead = f"Read back from these files and scored on {scores.tokens:,} tokens that calibration did not use."
+    if pictured := [each for each in finished.assessments if each.pictures]:
+        tokens = sum(each.tokens for each in pictured)
+        kl = sum(each.export.kl.value * each.tokens for each in pictured) / tokens
+        rows[f"KL divergence on {tokens:,} more tokens, which follow pictures"] = f"{kl:.4f}"
+    elif finished.takes_pictures:
+        lead += " No picture was among them."
     return f"{lead}\n\n{_table(('Measure', 'Value'), rows)}"
 
 

@@ -25,6 +25,14 @@ class _Placeholder(nn.Module):
         return hidden_states if self.output is None else self.output
 
 
+def written_path(architecture: Architecture, name: str) -> str:
+    """`Network.module_path`, for a family with a written description."""
+    dotted = f"{name}."
+    for stored, built in architecture.family.module_names:
+        dotted = dotted.replace(stored, built)
+    return dotted[:-1]
+
+
 class DirectNetwork(Network):
     windows_in_cache = True
 
@@ -68,10 +76,7 @@ class DirectNetwork(Network):
         return self._model
 
     def module_path(self, name: str) -> str:
-        dotted = f"{name}."
-        for stored, built in self.architecture.family.module_names:
-            dotted = dotted.replace(stored, built)
-        return dotted[:-1]
+        return written_path(self.architecture, name)
 
     def _up_to_head(self, weights: Weights) -> Pass:
         return partial(self._logits, self.final_norm(weights), self._parameter(torch.empty(0, device="cpu")))

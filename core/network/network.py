@@ -1,9 +1,11 @@
 """A model's forward pass in pieces: the embedding, any one block, the head. All the arithmetic is transformers'."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.families.experts import Projection, RoutedExperts, fetching
 from bitlathe.core.network.lazy import LazyBlock
+from bitlathe.core.network.sample import Sample, Shown
 from bitlathe.core.network.stored import StoredBlock
 from bitlathe.core.network.weights import Weights
 from bitlathe.core.system.devices import total_memory
@@ -20,6 +23,7 @@ from bitlathe.core.system.shares import RESIDENT_EXPERTS
 from bitlathe.core.system.transfers import upload
 
 Pass = Callable[[Tensor], Tensor]
+EMBEDDED = 512  # about how many tokens are embedded at once
 
 
 class _StopAtInput(Exception):
@@ -62,6 +66,26 @@ class Network(ABC):
     @abstractmethod
     def module_path(self, name: str) -> str:
         """Where a name of the export's block is in transformers' block."""
+
+    def embed_samples(self, weights: Weights, samples: Sequence[Sample]) -> Iterator[Tensor]:
+        """The first block's input [tokens, width], a few samples at a time."""
+        assert not any(sample.shown for sample in samples), "this network was not made for pictures"
+        embed = self.embedder(weights)
+        for length, group in groupby(samples, len):  # so that none is padded
+            ids = torch.tensor([sample.ids for sample in group], device="cpu")
+            yield from (embed(some).flatten(0, 1) for some in ids.split(math.ceil(EMBEDDED / length)))
+
+    def showing(self, rows: Sequence[tuple[Shown, int]], count: int) -> AbstractContextManager[None]:
+        """For a call of the `whole` model on `count` tokens of each row.
+
+        `rows` has the pictures of each, if they have any, and the first token's position, which is negative in padding.
+        """
+        assert not rows, "this network was not made for pictures"
+        return nullcontext()
+
+    def picture_tokens(self, rows: Tensor) -> Tensor | None:
+        """[..., width] -> whether the tower gave each token's embedding, [...]. None: it gave none."""
+        return None
 
     def hidden_states(self, rows: Tensor) -> Tensor:
         """[..., width] -> [..., hidden], without whatever else the blocks pass on."""

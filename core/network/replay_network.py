@@ -2,46 +2,67 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bitlathe.core.families.derived.meta_model import float32_names, join, meta_model, read_config
+from bitlathe.core.architecture.derivation import Derivation, Passing
+from bitlathe.core.families.derived.meta_model import float32_names, join
 from bitlathe.core.families.derived.replay import Replay
 from bitlathe.core.network.network import Network, Pass
+from bitlathe.core.network.skeleton import put_tensor
 from bitlathe.core.network.weights import Weights
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a checkpoint's tensors go in transformers' model, and how its blocks hand on their results."""
+
+    blocks_path: str
+    passing: Passing
+    outer: Mapping[str, str]  # from the model's names to the checkpoint's
+    prelude: Sequence[str]  # the model's names of those that are read before the last block ends
+    module_path: Callable[[str], str]  # within a block, from the checkpoint's names to the model's
+    joined: Sequence[str] = ()
+
+    @staticmethod
+    def derived(found: Derivation) -> "Layout":
+        names = found.built.__getitem__
+        return Layout(found.built_blocks_path, found.passing, found.built_outer, found.prelude, names, found.joined)
 
 
 class ReplayNetwork(Network):
     """Holds what every pass reads before the blocks. Of that, the lookup tables stay in the host's memory."""
 
-    def __init__(self, weights: Weights, device: torch.device, dtype: torch.dtype, longest: int) -> None:
-        architecture = weights.architecture
-        assert architecture.derivation
-        super().__init__(architecture, device, dtype)
+    def __init__(
+        self, weights: Weights, device: torch.device, dtype: torch.dtype, longest: int, model: Any, layout: Layout
+    ) -> None:
+        """`model` is from `meta_model`."""
+        super().__init__(weights.architecture, device, dtype)
         if device.type == "cpu":  # it would advise installing kernels that need a GPU
             logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
-        self._derivation = derivation = architecture.derivation
+        self._layout = layout
         self._zero = torch.zeros((), device=device, dtype=dtype)
-        self._model = meta_model(read_config(architecture.document))
+        self._model = model
         for module in self._model.modules():
             for leaf, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, leaf, buffer if buffer.is_meta else buffer.to(device))
-        self._blocks = deepcopy(list(self._model.get_submodule(derivation.built_blocks_path)))
+        self._blocks = deepcopy(list(self._model.get_submodule(layout.blocks_path)))
         for index, block in enumerate(self._blocks):
             self._join(index, block)
         # Models ask their parameters for a device and a dtype, even those that text never reaches.
         parameters = self._model.named_parameters(remove_duplicate=False)
         self._put({name: self._nothing(each) for name, each in parameters})
-        self._replay = Replay(self._model, derivation.built_blocks_path, derivation.passing, longest)
+        self._replay = Replay(self._model, layout.blocks_path, layout.passing, longest)
         self.width = self._replay.width
         # The number of indices goes with a sample's length.
-        self.pads = not any(slot.indices for slot in derivation.passing.slots)
-        for built in derivation.prelude:
+        self.pads = not any(slot.indices for slot in layout.passing.slots)
+        for built in layout.prelude:
             owner = self._model.get_submodule(built.rpartition(".")[0])
             if isinstance(owner, nn.Embedding) and built.endswith(".weight"):
                 self._keep_on_host(owner, self._read(weights, built))
@@ -58,18 +79,18 @@ class ReplayNetwork(Network):
         return partial(self._logits, self._on_device(weights, self._postlude()))
 
     def whole(self, weights: Weights, blocks: Iterable[nn.Module]) -> Any:
-        self._model.set_submodule(self._derivation.built_blocks_path, nn.ModuleList(blocks))
+        self._model.set_submodule(self._layout.blocks_path, nn.ModuleList(blocks))
         self._put(self._on_device(weights, self._postlude()))
         return self._model
 
     def module_path(self, name: str) -> str:
-        return self._derivation.built[name]
+        return self._layout.module_path(name)
 
     def hidden_states(self, rows: Tensor) -> Tensor:
         return self._replay.hidden_states(rows)
 
     def _postlude(self) -> list[str]:
-        return [name for name in self._derivation.built_outer if name not in self._derivation.prelude]
+        return [name for name in self._layout.outer if name not in self._layout.prelude]
 
     def _logits(self, postlude: Mapping[str, Tensor], rows: Tensor) -> Tensor:
         self._put(postlude)
@@ -84,17 +105,18 @@ class ReplayNetwork(Network):
 
     def _join(self, index: int, block: nn.Module) -> None:
         """Give the block a linear for each piece in which the publisher stores one."""
-        shapes = {self._derivation.built.get(name, ""): shape for name, shape in self._shapes(index).items()}
-        for path in self._derivation.joined:
+        built = self.architecture.derivation.built if self.architecture.derivation else {}
+        shapes = {built.get(name, ""): shape for name, shape in self._shapes(index).items()}
+        for path in self._layout.joined:
             pieces = sorted(name for name in shapes if re.fullmatch(rf"{re.escape(path)}\.\d\.weight", name))
             if pieces:
                 join(block, path, [shapes[name][0] for name in pieces])
 
     def _shapes(self, index: int) -> dict[str, tuple[int, ...]]:
-        return self.architecture.block_shapes(index) if self._derivation.joined else {}
+        return self.architecture.block_shapes(index) if self._layout.joined else {}
 
     def _read(self, weights: Weights, built: str) -> Tensor:
-        name = self._derivation.built_outer[built]
+        name = self._layout.outer[built]
         return weights.head() if name == f"{self.architecture.head}.weight" else weights.tensor(name)
 
     def _on_device(self, weights: Weights, names: Iterable[str]) -> dict[str, Tensor]:
@@ -103,10 +125,7 @@ class ReplayNetwork(Network):
 
     def _put(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            path, _, leaf = name.rpartition(".")
-            owner = self._model.get_submodule(path)
-            is_parameter = isinstance(getattr(owner, leaf), nn.Parameter)
-            setattr(owner, leaf, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+            put_tensor(self._model, name, tensor)
 
     def _keep_on_host(self, embedding: nn.Embedding, table: Tensor) -> None:
         """Each lookup sends the device only the rows that it wants. Subclasses scale them, so their code still runs."""

@@ -1,8 +1,8 @@
 """One sequence of tokens that goes through a model."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -22,13 +22,34 @@ class Picture(Protocol):
         """In RGB, as a viewer shows it."""
 
 
+class FeatureSource(Protocol):
+    """What a sample needs of vision_encoder.VisionEncoder, which imports torch."""
+
+    document: dict[str, Any]  # the whole model's config.json
+
+    def features(self, shown: "Shown") -> dict[str, Any]: ...
+
+    def unload(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Shown:
+    """The beginning of a sample, up to the end of its last picture. Any text may follow."""
+
+    digests: tuple[str, ...]  # of the pictures
+    ids: tuple[int, ...] = field(repr=False)  # with all the tokens that the processor gives for each picture
+    places: tuple[int, ...] = field(repr=False)  # the positions whose embeddings the tower gives
+    types: tuple[int, ...] = field(repr=False)  # the processor's token types, if it gives any
+    pictures: tuple[Picture, ...] = field(compare=False, repr=False)
+    encoder: FeatureSource = field(compare=False, repr=False)
+
+
 @dataclass(frozen=True)
 class Sample:
     ids: list[int]
     kind: SampleKind = "text"
     answers: Sequence[int] = ()  # the positions of the assistant's tokens, in a conversation
-    pictures: tuple[Picture, ...] = ()  # in order; `ids` hold all the tokens that the processor gives for each
-    picture_places: Sequence[int] = ()  # the positions of the tokens whose embeddings the tower gives
+    shown: Shown | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -36,5 +57,32 @@ class Sample:
     @property
     def scored(self) -> Sequence[int]:
         """The positions of the tokens that the model is to predict."""
-        first = self.picture_places[-1] + 1 if self.picture_places else 1
-        return self.answers or range(first, len(self.ids))
+        return self.answers or range(len(self.shown.ids) if self.shown else 1, len(self.ids))
+
+    @property
+    def picture_places(self) -> list[int]:
+        return [place for place in self.shown.places if place < len(self.ids)] if self.shown else []
+
+    @property
+    def text_ids(self) -> list[int]:
+        """Those that the model looks up in its embedding."""
+        places = set(self.picture_places)
+        return [token for place, token in enumerate(self.ids) if place not in places] if places else self.ids
+
+    def cut(self, length: int) -> "Sample":
+        """Its first tokens."""
+        return replace(self, ids=self.ids[:length], answers=[place for place in self.answers if place < length])
+
+
+def run_tower(shown: Sequence[Shown]) -> dict[str, Any] | None:
+    """Run it now, so that it is not in memory beside a whole language model. Gives the `vision_document`."""
+    for each in shown:
+        each.encoder.features(each)
+    for encoder in {each.encoder for each in shown}:
+        encoder.unload()
+    return shown[0].encoder.document if shown else None
+
+
+def vision_document(samples: Iterable[Sample]) -> dict[str, Any] | None:
+    """The config.json of the model whose processor prepared these samples' pictures, if they have any."""
+    return next((sample.shown.encoder.document for sample in samples if sample.shown), None)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
+from torch import Tensor, nn
 
 from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.errors import Refused
@@ -41,6 +42,14 @@ def build_skeleton(architecture: Architecture, device: torch.device) -> Any:
     if is_baichuan:
         llama_to_baichuan(model)
     return model.eval()
+
+
+def put_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """In the place of a parameter or a buffer."""
+    path, _, leaf = name.rpartition(".")
+    owner = model.get_submodule(path)
+    is_parameter = isinstance(getattr(owner, leaf), nn.Parameter)
+    setattr(owner, leaf, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
 
 def _build(config: Any) -> Any:

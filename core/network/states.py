@@ -1,12 +1,11 @@
 """Hidden states between blocks. They lie on disk, so memory does not grow with the samples."""
 
 import heapq
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from io import BufferedIOBase
-from itertools import chain, groupby, islice
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
@@ -19,8 +18,6 @@ from bitlathe.core.network.sample import Sample
 from bitlathe.core.network.weights import Weights
 from bitlathe.core.system.disk import flush_to_disk
 from bitlathe.core.system.transfers import Arrival, download, upload
-
-EMBEDDED = 512  # about how many tokens are embedded at once
 
 
 @dataclass(frozen=True)
@@ -179,16 +176,8 @@ def embedded(
     """The first block's input for a `share` of `samples`, which are longest first."""
     numbers, samples = range(len(samples))[share], samples[share]
     states = States.of(network, path, [len(sample) for sample in samples], numbers)
-    embed = network.embedder(weights)
-    states.write(embed(ids).flatten(0, 1) for ids in _id_batches(samples))
+    states.write(network.embed_samples(weights, samples))
     return states
-
-
-def _id_batches(samples: Sequence[Sample]) -> Iterator[Tensor]:
-    """[samples, length], of one length each, so that none is padded."""
-    for length, group in groupby(samples, len):
-        ids = torch.tensor([sample.ids for sample in group], device="cpu")
-        yield from ids.split(math.ceil(EMBEDDED / length))
 
 
 def reshared(shares: Sequence[Streams], rank: int, size: int, path: Path) -> Streams:

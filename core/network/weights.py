@@ -2,13 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.network.lazy import LazyBlock
+
+
+@dataclass(frozen=True)
+class Vision:
+    """What a model needs to see pictures, besides its language model."""
+
+    document: dict[str, Any]  # the whole model's config.json
+    tensors: Mapping[str, Tensor]  # the towers', under any names that transformers loads; read when asked for
+    processor_files: Mapping[str, Mapping[str, Any]]  # preprocessor_config.json and processor_config.json, by name
 
 
 class Weights(ABC):
@@ -29,6 +40,10 @@ class Weights(ABC):
     def block_for(self, index: int, device: torch.device, room: int = 0) -> Mapping[str, Tensor]:
         """The same tensors, for use on `device`. A source keeps `room` bytes of its experts on the host."""
         return self.block(index)
+
+    def vision(self) -> Vision | None:
+        """None if it takes no pictures."""
+        return None
 
     def embedding(self) -> Tensor:
         return self.tensor(self.architecture.embedding)

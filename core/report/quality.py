@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bitlathe.core.events import Figure, Passage, ScoredToken, TextAssessment
-from bitlathe.core.report.verdict import Scored
+from bitlathe.core.report.verdict import WITH_PICTURES, Scored
 from bitlathe.core.report.wording import plural
 from bitlathe.core.system.text import printable
 
@@ -42,7 +42,8 @@ def own_first(scored: Scored) -> list[TextAssessment]:
 
 
 def title(assessment: TextAssessment) -> str:
-    return f"On {printable(assessment.source)}" if assessment.source else TITLES[assessment.text]
+    rows = f"On {printable(assessment.source)}" if assessment.source else TITLES[assessment.text]
+    return rows + WITH_PICTURES * assessment.pictures
 
 
 def extent(assessment: TextAssessment) -> str:

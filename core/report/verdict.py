@@ -23,6 +23,7 @@ KINDS: dict[TaskKind, str] = {
 }
 TASK_HEADINGS = ("Task", "Kind", "Rows", "Original right", "Export right", "Lost", "Gained", "Same answer")
 FLIPS_IN_TERMINAL = 5
+WITH_PICTURES = ", with pictures"
 
 
 class Scored(Protocol):
@@ -71,7 +72,7 @@ def reasons(scored: Scored) -> str:
 def _by_answers(verdict: Verdict, scored: Scored) -> Iterator[str]:
     tasks = scored.tasks if verdict.part is None else [scored.tasks[verdict.part]]
     counts = Counts.of(tasks)
-    where = f"In {printable(tasks[0].source)}, the" if len(tasks) < len(scored.tasks) else "The"
+    where = f"In {task_title(tasks[0])}, the" if len(tasks) < len(scored.tasks) else "The"
     if not counts.original:
         yield f"{where} original answers none of {plural(counts.rows, 'row')} rightly, so they cannot show a loss."
         return
@@ -85,6 +86,7 @@ def _by_answers(verdict: Verdict, scored: Scored) -> Iterator[str]:
 def _by_kl(verdict: Verdict, scored: Scored) -> Iterator[str]:
     text = scored.assessments[verdict.part or 0]
     where = "general text" if text.text == "general" else printable(text.source) or "the rows that were scored"
+    where += WITH_PICTURES * text.pictures
     if text.export.kl.margin is None:
         spread = "from one sample"
     else:
@@ -97,10 +99,14 @@ def _by_kl(verdict: Verdict, scored: Scored) -> Iterator[str]:
         yield "No right answers were counted."
 
 
+def task_title(task: TaskAssessment) -> str:
+    return printable(task.source) + WITH_PICTURES * task.pictures
+
+
 def task_row(task: TaskAssessment) -> list[str]:
     """The cells under TASK_HEADINGS."""
     counts = task.rows, task.original_correct, task.export_correct, task.lost, task.gained, task.same_answers
-    return [printable(task.source), KINDS[task.kind], *(f"{count:,}" for count in counts)]
+    return [task_title(task), KINDS[task.kind], *(f"{count:,}" for count in counts)]
 
 
 def describe_task(task: TaskAssessment) -> str:
@@ -136,7 +142,7 @@ def terminal_lines(scored: Scored, details: bool = False) -> Iterator[str]:
     if scored.verdict:
         yield f"{TITLES[scored.verdict.outcome]}. {reasons(scored)}"
     for task in scored.tasks:
-        yield f"{printable(task.source)}. {describe_task(task)}"
+        yield f"{task_title(task)}. {describe_task(task)}"
         shown = task.flipped_rows if details else task.flipped_rows[:FLIPS_IN_TERMINAL]
         for row in shown:
             yield f"  {flip_heading(row)}"

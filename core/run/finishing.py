@@ -51,6 +51,7 @@ def finish(
         verdict=assessment.verdict,
         loads=prepared.plan.verdict,
         cautions=cautions(findings),
+        takes_pictures=prepared.plan.source.takes_pictures,
     )
     published = public(finished)
     verdict = card_section(published)

@@ -53,7 +53,10 @@ def quantize_head(
         head_input = network.head_input(weights)
         sums = Accumulator(head.shape[1], network.device)
         for batch in states.batches(batching.tokens, network.device):
-            sums.add(batch.real(head_input(batch.hidden)))
+            inputs = head_input(batch.hidden)
+            if (is_picture := network.picture_tokens(batch.hidden)) is not None:  # nobody reads what these predict
+                inputs = inputs.masked_fill(is_picture[..., None], 0)
+            sums.add(batch.real(inputs))
         solver = Solver.of(METHODS["gptq"], quantizer, sums.statistics())
 
     peaks = head.amax(0).maximum(-head.amin(0)).to(network.device).float()

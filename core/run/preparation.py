@@ -9,24 +9,28 @@ from pathlib import Path
 
 import torch
 
+from bitlathe.core.architecture.vision_tower import read_vision_tower
 from bitlathe.core.checkpoint.files.locating import download, fetch_model, fetch_tokenizer
 from bitlathe.core.checkpoint.origin import Origin, find_origin, pin_name
 from bitlathe.core.checkpoint.side_findings import side_file_findings
 from bitlathe.core.checkpoint.sources.padding import Padded
 from bitlathe.core.checkpoint.sources.source import Source
+from bitlathe.core.checkpoint.vision import processor_files
 from bitlathe.core.evaluation.rounded import PlainlyRounded
+from bitlathe.core.evaluation.seeing import attach_tower, encoders_of
 from bitlathe.core.evaluation.windows import check_vocabulary
 from bitlathe.core.events import Event, Finding, Phase
 from bitlathe.core.findings import NO_TOKENIZER, apply_allow, refuse_errors
 from bitlathe.core.network.batching import Batching
 from bitlathe.core.network.network import Network
 from bitlathe.core.network.networks import network_for
-from bitlathe.core.network.sample import Sample
+from bitlathe.core.network.sample import Sample, vision_document
 from bitlathe.core.planning.estimate import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS, Machine, RunEstimate, estimate_run
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.planner import make_plan
 from bitlathe.core.planning.recipe import Recipe
 from bitlathe.core.planning.remedies import followable_findings
+from bitlathe.core.project.output import TOWER_NAME
 from bitlathe.core.project.progress import Inputs, Progress
 from bitlathe.core.project.workfolder import pinned_commit, room_for_run
 from bitlathe.core.run.block.memo import Memo
@@ -84,8 +88,13 @@ class Prepared:
         dtype = getattr(torch, progress.dtype)
         if dtype == self.network.dtype:
             return self
-        network = network_for(self.weights, self.network.device, dtype, self.job.seq_len)
+        network = _network(self.job, self.weights, self.texts, self.network.device, dtype)
         return replace(self, network=network)
+
+    def save_features_in(self, work: Path) -> None:
+        """All workers and stages then share what the tower gives, and a resumed run finds it."""
+        for encoder in encoders_of(self.texts.all_samples):
+            encoder.folder = work / TOWER_NAME
 
     def fresh_progress(self, workers: int = 1) -> Progress:
         device = self.network.device
@@ -121,6 +130,9 @@ class Prepared:
             inputs["adapter"] = digest([adapter.fingerprint()])
         if self.samples:
             inputs["the calibration tokens"] = samples_digest(self.samples)
+        if pictures := [sample.shown.digests for sample in self.samples if sample.shown]:
+            inputs["the calibration pictures"] = digest(pictures)
+            inputs["the model's processor"] = digest([processor_files(self.checkpoint.folder)])
         for name, file_digest in self.checkpoint.fingerprint().items():
             inputs[f"the model's {name}"] = file_digest
         return inputs
@@ -212,13 +224,24 @@ def open_source(planned: Planned, memo: Memo) -> Generator[Event, None, Prepared
     refuse_errors(findings, job.allow)
     check_vocabulary(plan.source, texts.all_samples)
     weights = Padded(checkpoint, plan.architecture)
-    network = network_for(weights, device, fast_dtype(device), job.seq_len)
+    attach_tower(texts.all_samples, checkpoint, device)
+    network = _network(job, weights, texts, device, fast_dtype(device))
     return Prepared(job, checkpoint, plan, network, texts, findings, commit, origin.adapter_commits)
+
+
+def _network(job: Job, weights: Padded, texts: Texts, device: torch.device, dtype: torch.dtype) -> Network:
+    """A sample with pictures is never split, and so may be longer than the others."""
+    longest = max([job.seq_len, *(len(sample) for sample in texts.samples if sample.shown)])
+    return network_for(weights, device, dtype, longest, vision_document(texts.samples))
 
 
 def _estimate(plan: Plan, device: torch.device, texts: Texts) -> RunEstimate:
     machine = Machine(total_memory(HOST), total_memory(device) if device.type == "cuda" else 0)
-    return estimate_run(plan, machine, sum(map(len, texts.samples)))
+    tokens = sum(map(len, texts.samples))
+    if document := vision_document(texts.samples):  # each row of states then also holds what the tower gives
+        tower = read_vision_tower(document)
+        tokens *= 1 + (tower.projections if tower else 1)
+    return estimate_run(plan, machine, tokens)
 
 
 def _short_of_room(job: Job, plan: Plan, device: torch.device, texts: Texts) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import filterfalse, tee
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from bitlathe.core.calibration.context import context_length, cut_to_context, to
 from bitlathe.core.calibration.first_tokens import calibration_sample, first_token_samples
 from bitlathe.core.calibration.held_out import held_out_samples, row_samples
 from bitlathe.core.calibration.made_up import made_up_samples
+from bitlathe.core.calibration.picture_samples import has_pictures
 from bitlathe.core.calibration.row_counts import RowCounts
 from bitlathe.core.calibration.samples import DrawnSamples, draw_samples
 from bitlathe.core.calibration.tokens import Encoder
@@ -21,6 +23,7 @@ from bitlathe.core.checkpoint.tokenizer.stops import mended_stops
 from bitlathe.core.errors import Refused
 from bitlathe.core.evaluation.own_data import answer_stops, read_own_data
 from bitlathe.core.evaluation.passages import Decode
+from bitlathe.core.evaluation.seeing import picture_sampler
 from bitlathe.core.evaluation.tasks.task import Task
 from bitlathe.core.evaluation.windows import ScoringText, scoring_windows
 from bitlathe.core.events import Finding, Severity
@@ -81,8 +84,9 @@ def read_texts(job: Job, model: Architecture, folder: Path, adapter: Adapter | N
         if all(finding.code != NO_TOKENIZER for finding in findings):
             findings.append(no_tokenizer(error))
         return Texts(), findings
-    endings = answer_stops(tokenizer, model, folder, adapter) if job.eval_data or job.task else set()
-    texts, about_data = _read_data(job, model, tokenizer, endings) if has_text else (Texts(), [])
+    answers = job.eval_data or job.task or model.takes_pictures
+    endings = answer_stops(tokenizer, model, folder, adapter) if answers else set()
+    texts, about_data = _read_data(job, model, folder, tokenizer, endings) if has_text else (Texts(), [])
     if _resumes_another_release(job):  # a refusal could not change its samples any more
         about_data = [_as_warning(finding) for finding in about_data]
     stops, about_stops = mended_stops(tokenizer, model, folder, adapter)
@@ -90,33 +94,42 @@ def read_texts(job: Job, model: Architecture, folder: Path, adapter: Adapter | N
 
 
 def _read_data(
-    job: Job, model: Architecture, tokenizer: "PreTrainedTokenizerBase", endings: set[int]
+    job: Job, model: Architecture, folder: Path, tokenizer: "PreTrainedTokenizerBase", endings: set[int]
 ) -> tuple[Texts, list[Finding]]:
     """`endings` are the tokens that end an answer."""
     recipe = Recipe(job)
     calibrated = recipe.calibrated
     longest = context_length(model, job)
+    encoder = Encoder(tokenizer, RowCounts(), job.chat_template)
+    sampler = picture_sampler(model, folder, encoder, longest)
     texts = Texts()
     drawn: DrawnSamples | None
     if calibrated:
         job, findings = cut_to_context(job, longest)
-        drawn = draw_samples(job, tokenizer)
+        drawn = draw_samples(job, tokenizer, pictures=model.takes_pictures)
         findings += [*drawn.findings, *too_long(drawn.ids, longest)]
-        texts = _calibration_texts(drawn, recipe, model, tokenizer)
+        shown = sampler.samples(drawn.with_pictures, job.seq_len, job.skip_bad_rows, "calibration") if sampler else ()
+        texts = _calibration_texts(drawn, list(shown), recipe, model, tokenizer)
     else:
-        drawn, findings = _draw_only_to_measure(job, tokenizer)
-    encoder = Encoder(tokenizer, RowCounts(), job.chat_template)
-    unused = row_samples(drawn.unused if drawn else (), encoder, longest, UNUSED_TOKENS)
+        drawn, findings = _draw_only_to_measure(job, tokenizer, model.takes_pictures)
+    left, left_again = tee(drawn.unused if drawn else ())
+    unused = row_samples(filterfalse(has_pictures, left), encoder, longest, UNUSED_TOKENS)
+    with_pictures = []
+    if sampler and drawn and drawn.with_pictures:
+        if job.eval and not job.eval_data:
+            with_pictures = sampler.rows(left_again, UNUSED_TOKENS, skip_bad=True, setting="calibration")
+        findings += sampler.findings("calibration")
     texts = replace(texts, held_out=held_out_samples(unused, encoder, min(job.seq_len, longest)))
     if not job.eval:
         return texts, findings
     scoring = [scoring_windows(None, tokenizer, model)]
-    own = read_own_data(job, model, tokenizer, endings, drawn.used if drawn and calibrated else ())
+    own = read_own_data(job, model, tokenizer, endings, drawn.used if drawn and calibrated else (), sampler)
     findings += own.findings
     if job.eval_data:
         scoring += own.texts
-    elif unused:
-        scoring.append(ScoringText.of("unused-rows", unused, decides=not job.task))
+    elif unused or with_pictures:
+        parts = (ScoringText.of("unused-rows", rows, decides=not job.task) for rows in (unused, with_pictures) if rows)
+        scoring += [replace(text, stops=frozenset(endings)) for text in parts]
     elif job.calibration and calibrated:
         message = "Calibration used all of your data, so the export is scored on general text alone."
         advice = "To score it on your own task too, give other rows as --eval-data."
@@ -125,7 +138,11 @@ def _read_data(
 
 
 def _calibration_texts(
-    drawn: DrawnSamples, recipe: Recipe, model: Architecture, tokenizer: "PreTrainedTokenizerBase"
+    drawn: DrawnSamples,
+    with_pictures: list[Sample],
+    recipe: Recipe,
+    model: Architecture,
+    tokenizer: "PreTrainedTokenizerBase",
 ) -> Texts:
     """Add random tokens for a method that refits, and first tokens for a mixture of experts."""
     samples = sorted(map(calibration_sample, drawn.ids), key=len, reverse=True)
@@ -136,15 +153,19 @@ def _calibration_texts(
         made_up = made_up_samples(map(len, some), tokenizer, vocabulary)
     if any(block.experts for block in model.blocks):
         samples += first_token_samples(samples, tokenizer, vocabulary)
-    return Texts(samples, made_up)
+    if not (samples or with_pictures):
+        raise Refused("None of the rows with pictures can be shown to this model. Give other data.", "calibration")
+    return Texts(sorted([*samples, *with_pictures], key=len, reverse=True), made_up)
 
 
-def _draw_only_to_measure(job: Job, tokenizer: "PreTrainedTokenizerBase") -> tuple[DrawnSamples | None, list[Finding]]:
+def _draw_only_to_measure(
+    job: Job, tokenizer: "PreTrainedTokenizerBase", pictures: bool
+) -> tuple[DrawnSamples | None, list[Finding]]:
     """Draw for a method that needs no data. Only missing data is an error, not flawed data."""
     if not job.calibration:
         return None, []
     try:
-        drawn = draw_samples(job.model_copy(update={"samples": 1}), tokenizer)
+        drawn = draw_samples(job.model_copy(update={"samples": 1}), tokenizer, pictures=pictures)
     except Refused as error:
         is_there = all(name == STARTER or is_local(name) for name in job.calibration)
         severity: Severity = "warning" if is_there else "error"

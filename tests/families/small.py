@@ -83,10 +83,13 @@ def architecture(model_type):
     return ARCHITECTURES.get(model_type, CLASSES[model_type])
 
 
-def write_model(model_type, folder, changes, store):
+def write_model(model_type, folder, changes, store, outer=None):
+    """`changes` are to the language model's config, and `outer` to a vision-language model's own."""
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
-        model = model_class(model_type)._from_config(small_config(ALIASES.get(model_type, model_type), **changes))
+        config = small_config(ALIASES.get(model_type, model_type), **changes)
+        config.update(outer or {})
+        model = model_class(model_type)._from_config(config)
         _roughen(model)
         model.save_pretrained(folder)
         weights, settings = folder / "model.safetensors", folder / "config.json"

@@ -98,5 +98,5 @@ def wait_for_line(process, start):
 
 def calibrate_on(monkeypatch, samples):
     """Runs get these token ids, whatever their settings."""
-    drawn = SimpleNamespace(ids=samples, findings=(), used=set(), unused=())
-    monkeypatch.setattr("bitlathe.core.run.texts.draw_samples", lambda *_: drawn)
+    drawn = SimpleNamespace(ids=samples, with_pictures=[], findings=(), used=set(), unused=())
+    monkeypatch.setattr("bitlathe.core.run.texts.draw_samples", lambda *_, **__: drawn)

@@ -18,9 +18,11 @@ from bitlathe.core.checkpoint.files.tensors import TensorFiles, is_finite
 from bitlathe.core.checkpoint.pieces import Piece
 from bitlathe.core.checkpoint.sources.decoding import decode, is_surely_finite, stored_part
 from bitlathe.core.checkpoint.sources.survey import UNEQUAL_TIE, SourceSurvey
+from bitlathe.core.checkpoint.vision import vision_of
 from bitlathe.core.errors import BadWeights, Refused
 from bitlathe.core.formats.published import Encoded
 from bitlathe.core.network.stored import StoredBlock, StoredWeight
+from bitlathe.core.network.weights import Vision
 
 
 class Source(Checkpoint):
@@ -72,6 +74,9 @@ class Source(Checkpoint):
         """Every tensor that is in no decoder block."""
         for name in (*self.architecture.outer_shapes(), *self._carried):
             yield name, self.tensor(name)
+
+    def vision(self) -> Vision | None:
+        return vision_of(self.architecture, self.folder, self._carried, self.tensor)
 
     def fingerprint(self) -> dict[str, str]:
         """A digest for each file. A copy of the model has the same."""

@@ -36,6 +36,7 @@ def compare_marks(task: Task, original: Sequence[Marked | str], export: Sequence
         gained=len(gained),
         unjudged=unjudged.count,
         standard=task.standard,
+        pictures=task.pictures,
         flipped_rows=tuple([*lost, *gained][:NAMED_ROWS]),
         unjudged_rows=tuple(unjudged.named),
     )

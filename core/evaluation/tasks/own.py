@@ -4,12 +4,13 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from bitlathe.core.calibration.chat_template import Chat, TemplateFailed, apply_template
+from bitlathe.core.calibration.chat_template import Chat, TemplateFailed, apply_template, texts_of
 from bitlathe.core.calibration.eval_rows import EvalRows, UnjudgedRows
+from bitlathe.core.calibration.picture_samples import MOST_PICTURE_TOKENS, PictureSampler, Unshowable
 from bitlathe.core.calibration.questions import Question, Unjudgeable
 from bitlathe.core.calibration.tokens import TEMPLATE_DAY, Encoder
 from bitlathe.core.evaluation.tasks.calls import comparable, read_calls
@@ -17,6 +18,7 @@ from bitlathe.core.evaluation.tasks.matching import first_label, gives_answer, w
 from bitlathe.core.evaluation.tasks.numbers import answers_in, is_number
 from bitlathe.core.evaluation.tasks.task import Continuation, Ids, Marked, Prompt, Replies, Spelling, Task, continuation
 from bitlathe.core.events import TaskKind
+from bitlathe.core.network.sample import Shown
 
 # The most tokens that a model may write.
 ANSWER_TOKENS: dict[TaskKind, int] = {"short-answer": 64, "label": 32, "number": 256, "tool-call": 256}
@@ -34,8 +36,18 @@ class _Asked(NamedTuple):
 
 
 class OwnTask(Task):
-    def __init__(self, source: str, rows: EvalRows, encoder: Encoder, spelling: Spelling, context: int) -> None:
+    def __init__(
+        self,
+        source: str,
+        rows: EvalRows,
+        encoder: Encoder,
+        spelling: Spelling,
+        context: int,
+        sampler: PictureSampler | None = None,
+    ) -> None:
+        """With a `sampler`, all the questions have pictures."""
         self.source, self.spelling, self.kind = source, spelling, _commonest_kind(rows.questions)
+        self._sampler, self.pictures = sampler, sampler is not None
         self.unjudged = rows.unjudged + UnjudgedRows()
         self._encoder, self._context = encoder, context
         self._templated = encoder.chat_template and bool(encoder.tokenizer.chat_template)
@@ -43,7 +55,7 @@ class OwnTask(Task):
         for question in rows.questions:
             try:
                 self._asked.append(self._ask(question))
-            except Unjudgeable as reason:
+            except (Unjudgeable, Unshowable) as reason:
                 self.unjudged.add(question.place, str(reason))
         self.prompts = [*dict.fromkeys(each.prompt for each in self._asked if each.prompt)]
         self.continuations = [*dict.fromkeys(choice for each in self._asked for choice in each.choices)]
@@ -63,15 +75,15 @@ class OwnTask(Task):
         return marks
 
     def _ask(self, question: Question) -> _Asked:
-        text = self._text(_with_labels(question) if question.kind == "label" else question.chat)
+        text, encode, shown = self._encoding(_with_labels(question) if question.kind == "label" else question.chat)
         if question.choices:
             gap = "" if self._templated or text[-1:].isspace() else " "
-            choices = [continuation(self._encode, text, gap + choice) for choice in question.choices]
+            choices = [continuation(encode, text, gap + choice)._replace(shown=shown) for choice in question.choices]
             self._room(max(len(each.ids) for each in choices))
             if not all(0 < each.start < len(each.ids) for each in choices):
                 raise Unjudgeable("one of its choices adds no token to the question")
             return _Asked(question, choices=choices)
-        ids = tuple(self._encode(text))
+        ids = tuple(encode(text))
         limit, until = ANSWER_TOKENS[question.kind], []
         if question.calls:
             limit += len(self._encoder.encode(_expected(question)))
@@ -79,8 +91,18 @@ class OwnTask(Task):
             until = ["\n\n" if question.kind in ("number", "tool-call") else "\n"]
         elif _REASONS.search(str(self._encoder.tokenizer.chat_template)):
             limit += REASONING_TOKENS
-        prompt = Prompt(ids, min(limit, self._room(len(ids))), tuple(until), strips=True)
+        prompt = Prompt(ids, min(limit, self._room(len(ids))), tuple(until), strips=True, shown=shown)
         return _Asked(question, prompt, opens_reasoning=text.rstrip().endswith("<think>"))
+
+    def _encoding(self, chat: Chat) -> tuple[str, Callable[[str], list[int]], Shown | None]:
+        """The question's text, what encodes it with any ending, and its pictures."""
+        if self._sampler is None:
+            return self._text(chat), self._encode, None
+        sampler = self._sampler
+        _check_length(len(self._text(chat)) // 64, LONGEST_ROW)
+        text = sampler.text(chat)
+        expansion = sampler.expand(text, chat.pictures, MOST_PICTURE_TOKENS)
+        return text, lambda whole: expansion.of(sampler.plain_ids(whole)), expansion.shown
 
     def _text(self, chat: Chat) -> str:
         if not self._templated:
@@ -151,12 +173,12 @@ def _with_labels(question: Question) -> Chat:
     if not any(character.isalpha() for label in question.labels for character in label):
         raise Unjudgeable("its label is a number, which names nothing to a language model; add a column label_text")
     *earlier, last = question.chat.messages
-    text = "\n".join(last["content"]) + f"\n\nAnswer with one of these labels: {', '.join(question.labels)}.\nLabel:"
-    return replace(question.chat, messages=[*earlier, last | {"content": [text]}])
+    text = "\n".join(texts_of(last)) + f"\n\nAnswer with one of these labels: {', '.join(question.labels)}.\nLabel:"
+    return replace(question.chat, messages=[*earlier, last | {"content": [*Chat([last]).pictures, text]}])
 
 
 def _asked_text(question: Question) -> str:
-    return "\n".join(question.chat.messages[-1]["content"])
+    return "\n".join(texts_of(question.chat.messages[-1]))
 
 
 def _expected(question: Question) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bitlathe.core.calibration.eval_rows import UnjudgedRows
 from bitlathe.core.events import TaskKind
-from bitlathe.core.network.sample import Sample
+from bitlathe.core.network.sample import Sample, Shown
 
 Ids = tuple[int, ...]
 ORIGINAL_FAILS = "the original gives NaN or infinite logits on it"
@@ -18,6 +18,7 @@ class Continuation(NamedTuple):
 
     ids: Ids
     start: int
+    shown: Shown | None = None
 
 
 class Likelihood(NamedTuple):
@@ -39,6 +40,7 @@ class Prompt(NamedTuple):
     limit: int  # of new tokens
     until: tuple[str, ...] = ()  # the answer ends before any of these
     strips: bool = False  # white space before the answer is passed over, and so does not end it
+    shown: Shown | None = None
 
     def cut(self, text: str) -> tuple[str, bool]:
         """Return the answer in `text`, and whether it has ended."""
@@ -75,6 +77,7 @@ class Task(ABC):
     spelling: Spelling
     unjudged: UnjudgedRows
     standard = False
+    pictures = False  # all its rows have some
     continuations: Sequence[Continuation] = ()
     prompts: Sequence[Prompt] = ()
     passages: Sequence[Ids] = ()  # for a classifier
@@ -86,8 +89,9 @@ class Task(ABC):
     @property
     def samples(self) -> list[Sample]:
         """All that it gives a model to read."""
-        asked = [*self.passages, *(each.ids for each in self.prompts), *(each.ids for each in self.continuations)]
-        return [Sample(list(ids)) for ids in asked]
+        asked: list[Prompt | Continuation] = [*self.prompts, *self.continuations]
+        passages = [Sample(list(ids)) for ids in self.passages]
+        return passages + [Sample(list(each.ids), shown=each.shown) for each in asked]
 
     @abstractmethod
     def mark(self, replies: Replies) -> list[Marked | str]:

@@ -40,7 +40,7 @@ class Replay:
 
     def start(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """The rows [batch, length, width] before the first block."""
-        return pad(_digits(ids[..., None], 1).to(dtype), (0, self.width - DIGITS))
+        return pad(to_digits(ids[..., None], 1).to(dtype), (0, self.width - DIGITS))
 
     def run(self, index: int, block: Callable[..., Any], rows: Tensor) -> Tensor:
         self._block = block
@@ -78,7 +78,7 @@ class Replay:
         pairs = zip(self._passing.slots, columns, strict=True)
         self._saved = {slot.path: _unpack(slot, each) for slot, each in pairs if slot.since < index}
         self._next = index
-        return self._model(input_ids=_whole_numbers(ids)[..., 0].clamp(min=0), use_cache=False)
+        return self._model(input_ids=from_digits(ids)[..., 0].clamp(min=0), use_cache=False)
 
     def _stand_in(self, index: int, *args: Any, **kwargs: Any) -> Any:
         shared = dictionaries(args, kwargs)
@@ -126,20 +126,20 @@ def _is_shared(argument: str | int) -> bool:
 
 def _pack(slot: Slot, tensor: Tensor, capacity: int) -> Tensor:
     by_token = tensor.movedim((slot.shape.index(BATCH), slot.shape.index(LENGTH)), (0, 1))
-    return (_digits(by_token, capacity) if slot.indices else by_token).flatten(2)
+    return (to_digits(by_token, capacity) if slot.indices else by_token).flatten(2)
 
 
 def _unpack(slot: Slot, columns: Tensor) -> Tensor:
     rest = [size for size in slot.shape if size >= 0]
     if slot.indices:
-        numbers = _whole_numbers(columns.unflatten(2, (*rest[:-1], -1)))
+        numbers = from_digits(columns.unflatten(2, (*rest[:-1], -1)))
         by_token = numbers[..., : int((numbers.flatten(0, -2)[0] > -SHIFT).sum())]
     else:
         by_token = columns.unflatten(2, rest)
     return by_token.movedim((0, 1), (slot.shape.index(BATCH), slot.shape.index(LENGTH))).contiguous()
 
 
-def _digits(numbers: Tensor, capacity: int) -> Tensor:
+def to_digits(numbers: Tensor, capacity: int) -> Tensor:
     """[..., n] -> [..., capacity * DIGITS]."""
     if numbers.shape[-1] > capacity:
         raise RunFailed(
@@ -149,6 +149,6 @@ def _digits(numbers: Tensor, capacity: int) -> Tensor:
     return torch.stack([shifted // BASE**place % BASE for place in range(DIGITS)], -1).flatten(-2)
 
 
-def _whole_numbers(digits: Tensor) -> Tensor:
+def from_digits(digits: Tensor) -> Tensor:
     places = digits.detach().long().unflatten(-1, (-1, DIGITS)).unbind(-1)
     return torch.stack([each * BASE**place for place, each in enumerate(places)]).sum(0) - SHIFT

@@ -29,6 +29,8 @@ def gradients_at_head(weights: Weights, network: Network, states: States) -> Ite
             leaf = hidden.detach().requires_grad_()
             outputs = head(leaf)[0]
             gradient = gradient_of(outputs.detach(), generator)
+            if (is_picture := network.picture_tokens(hidden)) is not None:  # nobody reads what these predict
+                gradient = gradient.masked_fill(is_picture[0, :, None], 0)
             yield torch.autograd.grad(outputs, leaf, gradient.to(outputs.dtype))[0][0]
 
 

@@ -19,7 +19,7 @@ def backward_samples(prepared: Prepared) -> list[Sample]:
 def measured_samples(prepared: Prepared) -> list[Sample]:
     """The beginnings of evenly spaced samples."""
     samples = _with_context(prepared.samples)
-    return [Sample(each.ids[:MEASURED_LENGTH], each.kind) for each in samples[:: _stride(samples)]]
+    return [each.cut(_length(each)) for each in samples[:: _stride(samples)]]
 
 
 def measured_places(prepared: Prepared) -> list[int]:
@@ -29,8 +29,13 @@ def measured_places(prepared: Prepared) -> list[int]:
     places: list[int] = []
     for number in range(0, len(samples), _stride(samples)):
         start = starts[number]
-        places += range(start, start + min(len(samples[number]), MEASURED_LENGTH))
+        places += range(start, start + _length(samples[number]))
     return places
+
+
+def _length(sample: Sample) -> int:
+    """An error in a picture costs something only through the text after it, so such a sample stays whole."""
+    return len(sample) if sample.shown else min(len(sample), MEASURED_LENGTH)
 
 
 def _with_context(samples: Sequence[Sample]) -> list[Sample]:
@@ -39,5 +44,5 @@ def _with_context(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _stride(samples: Sequence[Sample]) -> int:
-    tokens = sum(min(len(sample), MEASURED_LENGTH) for sample in samples)
+    tokens = sum(map(_length, samples))
     return math.ceil(tokens / MEASURED_TOKENS)

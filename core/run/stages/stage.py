@@ -37,6 +37,9 @@ class RunState:
     export: Checkpoint | None = None
     assessment: Assessment = field(default_factory=Assessment)
 
+    def __post_init__(self) -> None:
+        self.prepared.save_features_in(self.work.path)
+
 
 class Stage(ABC):
     """A stage is made when its turn comes, and goes on from its `progress`.

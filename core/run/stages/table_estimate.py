@@ -40,8 +40,11 @@ def embedding_costs(network: Network, gradients: Sequence[States], samples: Sequ
     columns = torch.zeros(config.size("hidden_size"), device="cpu")
     for states in gradients:
         for batch in states.batches(1, torch.device("cpu")):
-            ids, places = torch.tensor(samples[states.numbers[batch.samples[0]]].ids).unique(return_inverse=True)
+            sample = samples[states.numbers[batch.samples[0]]]
+            ids, places = torch.tensor(sample.text_ids).unique(return_inverse=True)
             by_place = network.hidden_states(batch.hidden[0]).float().nan_to_num(0, 0, 0)
+            if sample.shown:
+                by_place = by_place[sorted(set(range(len(sample))) - set(sample.shown.places))]
             squares = by_place.new_zeros(len(ids), len(columns)).index_add_(0, places, by_place).square_()
             rows[ids] += squares.sum(1)
             columns += squares.sum(0)
@@ -79,6 +82,8 @@ def _head_costs(weights: Weights, network: Network, states: States) -> tuple[Cos
             energies += torch.stack([logits[:, :SOLVED_ROWS].square().sum(), products.square().sum()])
             variances = logits.softmax(-1)
             variances -= variances.square()
+            if (is_picture := network.picture_tokens(hidden)) is not None:  # nobody reads what these predict
+                variances.masked_fill_(is_picture[0, :, None], 0)
             rows += variances.sum(0)
             plain.add(inputs)
             weighted.add(inputs, variances.sum(1).sqrt())

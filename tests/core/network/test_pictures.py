@@ -1,0 +1,91 @@
+"""Samples with pictures go through the blocks one at a time as they do through transformers' whole model."""
+
+import pytest
+import torch
+from small import model_class
+from streamed import gap
+from vision_models import FAMILIES, picture, sampler_for, seeing_model, two_pictures
+
+from bitlathe.core.calibration.chat_template import Chat
+from bitlathe.core.checkpoint.sources.source import Source
+from bitlathe.core.evaluation.generation_model import Decoder
+from bitlathe.core.evaluation.tasks.batch_decoder import BatchDecoder
+from bitlathe.core.evaluation.tasks.task import Prompt, Spelling
+from bitlathe.core.network.networks import network_for
+from bitlathe.core.network.sample import Sample, vision_document
+from bitlathe.core.network.states import advanced, embedded
+
+CPU = torch.device("cpu")
+USUAL = ("gemma3", "qwen3_vl")  # masks; positions and features within the blocks
+
+
+def families(names):
+    return [pytest.param(name, marks=() if name in USUAL else pytest.mark.slow) for name in names]
+
+
+def streamed(source, samples, folder):
+    """Each sample's logits, from one padded batch whose states lie on disk between the blocks."""
+    network = network_for(source, CPU, torch.float32, len(samples[0]), vision_document(samples))
+    states = embedded(folder / "0", network, source, samples)
+    for index in range(len(source.architecture.blocks)):
+        states = advanced(network, index, network.load_block(index, source), states, folder / str(index + 1), 1 << 14)
+    return [network.head(source)(batch.hidden)[0] for batch in states.batches(1, CPU)]
+
+
+def own_inputs(sampler, chat):
+    """As transformers' manual has them: the whole text and both pictures, in one call of the processor."""
+    images, processor = [picture.open() for picture in chat.pictures], sampler.vision.processor
+    if sampler.templated:
+        return processor(sampler.text(chat), images)
+    prompt = sampler.text(Chat(chat.messages[:1]))
+    answer = chat.messages[1]["content"][0]
+    inputs = processor._processor(text=[prompt], images=[images], suffix=answer, add_special_tokens=False)
+    cut = ("input_ids", "token_type_ids", "attention_mask")  # it adds an EOS
+    inputs = inputs.convert_to_tensors("pt")
+    return {name: each[:, :-1] if name in cut else each for name, each in inputs.items() if name != "labels"}
+
+
+@pytest.mark.parametrize("model_type", families(FAMILIES))
+@torch.no_grad()
+def test_logits_with_two_pictures_equal_transformers_own(model_type, tmp_path):
+    source = Source(seeing_model(model_type, tmp_path / "model"))
+    sampler, chat = sampler_for(source, CPU, torch.float32), two_pictures()
+    sample = sampler.sample(chat, 512)
+    inputs = own_inputs(sampler, chat)
+    assert sample.ids == inputs["input_ids"][0].tolist()
+    answer = sampler.encoder.tokenizer.decode([sample.ids[place] for place in sample.scored], skip_special_tokens=True)
+    assert answer == chat.messages[1]["content"][0]
+
+    model = model_class(model_type).from_pretrained(source.folder, dtype=torch.float32).float()
+    if model_type == "cosmos3_edge":
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).long()
+    expected = model(**inputs, use_cache=False).logits[0]
+    text = Sample(sample.ids[-20:])
+    with_pictures, without = streamed(source, [sample, text], tmp_path)
+    assert gap(with_pictures, expected) < 1e-4
+    causal = {"token_type_ids": torch.ones(1, len(text), dtype=torch.long)} if model_type == "paligemma" else {}
+    assert gap(without, model(input_ids=torch.tensor([text.ids]), use_cache=False, **causal).logits[0]) < 1e-4
+    assert gap(model(input_ids=inputs["input_ids"], use_cache=False).logits[0], expected) > 1e-2  # pictures matter
+
+    decoder, start = Decoder(source, CPU, torch.float32, sample.shown), sample.scored[0]
+    cache = decoder.new_cache()
+    steps = [decoder.next_logits(ids, cache) for ids in (sample.ids[:start], *([each] for each in sample.ids[start:]))]
+    assert gap(torch.stack(steps), expected[start - 1 :]) < 1e-4
+
+
+@pytest.mark.parametrize("model_type", families([*USUAL, "gemma4", "qwen3_5"]))
+@torch.no_grad()
+def test_a_padded_batch_answers_as_transformers_does_for_each_prompt_alone(model_type, tmp_path):
+    source = Source(seeing_model(model_type, tmp_path))
+    sampler = sampler_for(source, CPU, torch.float32)
+    model = model_class(model_type).from_pretrained(source.folder, dtype=torch.float32).float()
+    expected = {}
+    for seed, words in enumerate(("What is it?", "Tell me all about the old stone bridge.", "And this?")):
+        chat = Chat([{"role": "user", "content": [picture(seed, (64 + 32 * seed, 64)), words]}])
+        sample, limit = sampler.sample(chat, 64), 3 + seed  # so that rows leave the batch
+        whole = model.generate(**own_inputs(sampler, chat), max_new_tokens=limit, do_sample=False, eos_token_id=None)
+        expected[Prompt(tuple(sample.ids), limit, shown=sample.shown)] = str(whole[0, len(sample) :].tolist())
+    answers = {}
+    for _, ended in BatchDecoder(source, CPU, list(expected)).answers(list(expected), Spelling(str, frozenset())):
+        answers |= ended
+    assert answers == expected
