@@ -19,6 +19,7 @@ from bitlathe.core.network.lazy import LazyBlock
 from bitlathe.core.network.loaded import LoadedBlock
 from bitlathe.core.network.networks import network_for
 from bitlathe.core.network.readout import Readout
+from bitlathe.core.network.sample import vision_document
 from bitlathe.core.network.states import States, advanced, embedded
 from bitlathe.core.network.weights import Weights
 from bitlathe.core.planning.estimate import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS
@@ -34,13 +35,14 @@ class ModelPass:
     def __init__(self, model: Weights, texts: Sequence[ScoringText], path: Path, device: torch.device) -> None:
         self._model = model
         self._longest = max(len(text.samples[0]) for text in texts)
-        self._network = network_for(model, device, scoring_dtype(device), self._longest)
+        vision = vision_document(sample for text in texts for sample in text.samples)
+        self._network = network_for(model, device, scoring_dtype(device), self._longest, vision)
         tokens = GPU_BATCH_TOKENS if device.type == "cuda" else CPU_BATCH_TOKENS
         self._batching = Batching(tokens=tokens, expert_bytes=0, threads=torch.get_num_threads())
-        self._states: dict[tuple[TextKind, str], States] = {}
+        self._states: dict[tuple[TextKind, str, bool], States] = {}
         for number, text in enumerate(texts):
             file = path.with_name(f"{path.name}-{number}")
-            self._states[text.kind, text.source] = embedded(file, self._network, model, text.samples)
+            self._states[text.kind, text.source, text.pictures] = embedded(file, self._network, model, text.samples)
 
     def run(self, indices: Sequence[int], rounded: Sequence["ModelPass"] = ()) -> Iterator[Event]:
         """Yields one Phase before each block. `rounded` copies of this model share its reading."""
@@ -69,7 +71,7 @@ class ModelPass:
         """[tokens, vocabulary], a few at a time, for every token that is scored."""
         head, device = self._network.head(self._model), self._network.device
         tokens = max(64, LOGITS_AT_ONCE // self._model.architecture.config.size("vocab_size"))
-        batches = self._states[text.kind, text.source].batches(1, device)
+        batches = self._states[text.kind, text.source, text.pictures].batches(1, device)
         for sample, batch in zip(text.samples, batches, strict=True):
             before = torch.tensor(sample.scored, device=device) - 1
             for hidden in batch.hidden[:, before].split(tokens, 1):
@@ -83,7 +85,7 @@ class ModelPass:
         """
         head, device = self._network.head(self._model), self._network.device
         tokens = max(64, LOGITS_AT_ONCE // self._model.architecture.config.size("vocab_size"))
-        batches = self._states[text.kind, text.source].batches(1, device)
+        batches = self._states[text.kind, text.source, text.pictures].batches(1, device)
         rows = (
             batch.hidden[0, position - 1]
             for sample, batch in zip(text.samples, batches, strict=True)
@@ -110,7 +112,7 @@ class ModelPass:
     def outputs(self, text: ScoringText) -> Iterator[Tensor]:
         """A classifier's or an embedding model's [tokens, outputs], a sample at a time."""
         readout = Readout(self._model, self._network)
-        batches = self._states[text.kind, text.source].batches(1, self._network.device)
+        batches = self._states[text.kind, text.source, text.pictures].batches(1, self._network.device)
         return (readout(batch.hidden)[0] for batch in batches)
 
     def _advance(self, block: LoadedBlock, module: nn.Module) -> None:

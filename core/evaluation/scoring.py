@@ -21,6 +21,7 @@ from bitlathe.core.evaluation.tasks.comparison import compare_marks
 from bitlathe.core.evaluation.tasks.task import Task
 from bitlathe.core.evaluation.verdict import decide, on_text
 from bitlathe.core.evaluation.windows import ScoringText
+from bitlathe.core.evaluation.written_answers import with_answers
 from bitlathe.core.events import Event, Finding, Phase
 from bitlathe.core.network.weights import Weights
 from bitlathe.core.system.kernel_checks import SERVING, Fallbacks
@@ -65,6 +66,7 @@ def score_each(
 
     The first text decides whether an export is ruined; any other is the user's own.
     """
+    texts = yield from with_answers(original, texts, device)
     results = _Results(len(exports))
     blocks = len(original.architecture.blocks)
     source = ModelPass(original, texts, scratch / "original", device)

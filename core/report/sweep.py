@@ -60,7 +60,7 @@ def table(result: SweepFinished) -> tuple[list[str], list[list[str]]]:
     """The headings, and a row for each candidate, the smallest first. A column that no row fills is left out."""
     ordered = sorted(result.outcomes, key=lambda each: each.finished.size_bytes if each.finished else math.inf)
     rows = [_cells(each, result.recommended) for each in ordered]
-    names = ("Candidate", "Size", "KL", "KL on your rows", "Right answers", "Verdict")
+    names = ("Candidate", "Size", "KL", "KL on your rows", "KL on pictures", "Right answers", "Verdict")
     headings = [name for name in names if any(row.get(name) for row in rows)]
     return headings, [[row.get(name, "") for name in headings] for row in rows]
 
@@ -78,9 +78,10 @@ def _cells(outcome: CandidateResult, recommended: str | None) -> dict[str, str]:
         cells["Size"] = describe_bytes(finished.size_bytes)
         if finished.scores:
             cells["KL"] = f"{finished.scores.kl:.4f}"
-        if own := [each for each in finished.assessments if each.text != "general"]:
-            kl = sum(each.export.kl.value * each.tokens for each in own) / sum(each.tokens for each in own)
-            cells["KL on your rows"] = f"{kl:.4f}"
+        for heading, pictures in ("KL on your rows", False), ("KL on pictures", True):
+            if own := [each for each in finished.assessments if each.text != "general" and each.pictures == pictures]:
+                kl = sum(each.export.kl.value * each.tokens for each in own) / sum(each.tokens for each in own)
+                cells[heading] = f"{kl:.4f}"
         if finished.tasks:
             cells["Right answers"] = verdict.right_answers(finished)
         if finished.verdict:

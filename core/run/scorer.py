@@ -51,7 +51,7 @@ class SharedScorer(Scorer):
 def scored_rows(prepared: Prepared) -> str:
     """A digest of all that a run's export is scored on."""
     parts = [text.samples for text in prepared.texts.scoring] + [task.samples for task in prepared.texts.tasks]
-    return digest([sample.ids for samples in parts for sample in samples])
+    return digest([(each.ids, each.shown and each.shown.digests) for samples in parts for each in samples])
 
 
 def _score(prepared: Prepared, exports: list[ScoredExport], scratch: Path) -> Generator[Event, None, Results]:

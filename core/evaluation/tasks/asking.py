@@ -13,7 +13,7 @@ from bitlathe.core.evaluation.tasks.batch_decoder import BatchDecoder
 from bitlathe.core.evaluation.tasks.task import Continuation, Ids, Likelihood, Marked, Prompt, Replies, Task
 from bitlathe.core.evaluation.windows import ScoringText
 from bitlathe.core.events import Event, Finding, Phase
-from bitlathe.core.network.sample import Sample
+from bitlathe.core.network.sample import Sample, Shown
 from bitlathe.core.network.weights import Weights
 
 PASS_TOKENS = 1 << 16  # whose hidden states lie on disk at once
@@ -44,7 +44,7 @@ def ask(
         reply.classes = yield from _classes(model, task.passages, path, device, progress)
     if any(task.prompts for task in tasks):
         yield progress.phase(0, "is being loaded")
-        decoder = BatchDecoder(model, device)
+        decoder = BatchDecoder(model, device, [prompt for task in tasks for prompt in task.prompts])
         if decoder.streamed:
             yield _streaming(decoder.streamed, len(model.architecture.blocks))
         for task, reply in zip(tasks, replies, strict=True):
@@ -63,15 +63,16 @@ def _likelihoods(
     model: Weights, continuations: Sequence[Continuation], path: Path, device: torch.device, progress: AskingProgress
 ) -> Generator[Event, None, dict[Continuation, Likelihood]]:
     """Choices that differ only in their last token, such as most labels, share one sample."""
-    alike: dict[tuple[Ids, int], list[Continuation]] = defaultdict(list)
+    alike: dict[tuple[Ids, int, Shown | None], list[Continuation]] = defaultdict(list)
     for each in continuations:
-        alike[each.ids[:-1], each.start].append(each)
-    samples = [Sample(list(first.ids), answers=range(first.start, len(first.ids))) for first, *_ in alike.values()]
+        alike[each.ids[:-1], each.start, each.shown].append(each)
+    firsts = [first for first, *_ in alike.values()]
+    samples = [Sample(list(ids), answers=range(start, len(ids)), shown=shown) for ids, start, shown in firsts]
 
     def read(done: ModelPass, text: ScoringText) -> Iterator[tuple[Continuation, Likelihood]]:
         for sample, (chosen, greedy, last) in zip(text.samples, done.continuations(text), strict=True):
             before, likeliest = sum(chosen[:-1]), int(last.argmax())
-            for each in alike[tuple(sample.ids[:-1]), sample.scored[0]]:
+            for each in alike[tuple(sample.ids[:-1]), sample.scored[0], sample.shown]:
                 token = each.ids[-1]
                 yield each, Likelihood(before + float(last[token]), all(greedy[:-1]) and token == likeliest)
 

@@ -20,6 +20,7 @@ from bitlathe.core.evaluation.tasks.task import Prompt, Spelling
 from bitlathe.core.network.attention import SDPA
 from bitlathe.core.network.network import Network
 from bitlathe.core.network.networks import network_for
+from bitlathe.core.network.sample import Shown, run_tower
 from bitlathe.core.network.weights import Weights
 from bitlathe.core.system.devices import free_memory, scoring_dtype, total_memory
 from bitlathe.kernels.memory import out_of_memory
@@ -35,9 +36,11 @@ Ended = dict[Prompt, str | None]  # None: the logits were not finite
 class BatchDecoder:
     """Blocks stay on the device as far as they fit. The others are read each time that they run."""
 
-    def __init__(self, weights: Weights, device: torch.device) -> None:
+    def __init__(self, weights: Weights, device: torch.device, prompts: Sequence[Prompt] = ()) -> None:
+        """Those of the coming `prompts` that have pictures must be given here."""
         self._device = device
-        network = network_for(weights, device, scoring_dtype(device))
+        vision = run_tower([prompt.shown for prompt in prompts if prompt.shown])
+        self._network = network = network_for(weights, device, scoring_dtype(device), vision=vision)
         architecture, size = weights.architecture, network.dtype.itemsize
         count = len(architecture.blocks)
         sizes = [size * sum(map(math.prod, architecture.block_shapes(index).values())) for index in range(count)]
@@ -82,10 +85,12 @@ class BatchDecoder:
         alike = [prompt for prompt in waiting if len(prompt.ids) >= shortest]
         row_bytes = traits.row_bytes + traits.token_bytes * (longest + alike[0].limit)
         most = max(1, min(self._most_rows, int(CACHES * total_memory(self._device) / max(row_bytes, 1))))
+        if alike[0].shown:  # a picture cannot be fed in parts
+            most = min(most, max(1, 2 * PROMPT_TOKENS_AT_ONCE // longest))
         return alike[: math.ceil(len(alike) / math.ceil(len(alike) / most))]  # so that the last is not small
 
     def _decode(self, prompts: Sequence[Prompt], spelling: Spelling) -> Iterator[Ended]:
-        batch = _Batch(self._model, self._traits, self._device)
+        batch = _Batch(self._model, self._traits, self._network)
         logits = batch.begin(prompts)
         rows = list(prompts)
         written: dict[Prompt, list[int]] = {prompt: [] for prompt in prompts}  # those that have not ended
@@ -141,16 +146,18 @@ class _Traits:
 class _Batch:
     """Rows that go through a model together, each padded on the left of what is its own."""
 
-    def __init__(self, model: Any, traits: _Traits, device: torch.device) -> None:
-        self._model, self._traits, self._device = model, traits, device
+    def __init__(self, model: Any, traits: _Traits, network: Network) -> None:
+        device = network.device
+        self._model, self._traits, self._network, self._device = model, traits, network, device
+        self._pictures: list[tuple[Shown, int]] = []  # each row's, with its padding
         self._caches: dict[str, Cache] = {}
         self._ids = self._mask = torch.zeros(1, 0, dtype=torch.long, device=device)  # [rows, tokens so far]
 
     def begin(self, prompts: Sequence[Prompt]) -> Tensor:
         """Return the logits [rows, vocabulary] of each answer's first token."""
         longest = max(len(prompt.ids) for prompt in prompts)
-        shared = 0
-        if len(prompts) > 1 and longest + max(prompt.limit for prompt in prompts) <= self._traits.shares_within:
+        shared, reach = 0, longest + max(prompt.limit for prompt in prompts)
+        if len(prompts) > 1 and reach <= self._traits.shares_within and not prompts[0].shown:
             # A system prompt and tools are often most of a row, so they run once for all.
             shared = min(shared_length(prompts[0].ids, prompt.ids[:-1]) for prompt in prompts)
         if shared:
@@ -159,7 +166,8 @@ class _Batch:
         gaps = [longest - len(prompt.ids) for prompt in prompts]
         ids = self._tensor([(0,) * gap + prompt.ids[shared:] for gap, prompt in zip(gaps, prompts, strict=True)])
         real = self._tensor([[0] * gap + [1] * (longest - shared - gap) for gap in gaps])
-        width = max(1, PROMPT_TOKENS_AT_ONCE // len(prompts)) if self._traits.pads else longest
+        self._pictures = [(prompt.shown, gap) for gap, prompt in zip(gaps, prompts, strict=True) if prompt.shown]
+        width = max(1, PROMPT_TOKENS_AT_ONCE // len(prompts)) if self._traits.pads and not self._pictures else longest
         for part, mask in zip(ids.split(width, 1), real.split(width, 1), strict=True):
             logits = self.feed(part, mask)
         return logits
@@ -167,6 +175,7 @@ class _Batch:
     def select(self, rows: Sequence[int]) -> None:
         chosen = self._tensor(rows)
         self._ids, self._mask = self._ids[chosen], self._mask[chosen]
+        self._pictures = self._pictures and [self._pictures[row] for row in rows]
         for cache in self._caches.values():
             cache.reorder_cache(chosen)  # type: ignore[arg-type]
 
@@ -179,7 +188,10 @@ class _Batch:
         if self._traits.pads:
             positions = (self._mask.cumsum(1) - 1).clamp(min=0)
             arguments |= {"attention_mask": self._mask, "position_ids": positions[:, -ids.shape[1] :]}
-        outputs = self._model(**arguments, **self._caches, use_cache=True, logits_to_keep=1)
+        count = arguments["input_ids"].shape[1]
+        start = self._ids.shape[1] - count
+        with self._network.showing([(shown, start - gap) for shown, gap in self._pictures], count):
+            outputs = self._model(**arguments, **self._caches, use_cache=True, logits_to_keep=1)
         self._caches = _caches(outputs)
         logits: Tensor = outputs.logits[:, -1]
         return logits

@@ -15,6 +15,15 @@ from bitlathe.core.network.states import Batch, States
 
 SINK_SHARE = 1 / 8  # of its sample's length: what a first token counts on its way into attention
 TEMPER = 0.5  # the power of a measured cost. Below 1, since each rests on one drawn label
+PICTURES_SHARE = 1 / 4  # of the text's weight: the most that all the pictures' tokens count. See docs/pictures.md
+LEAST_PICTURE_WEIGHT = 1 / 16  # for data that has hardly any text
+
+
+def picture_weight(samples: Sequence[Sample]) -> float:
+    """What one of a picture's tokens counts. A picture has up to thousands, which would drown the text."""
+    pictured = sum(len(sample.picture_places) for sample in samples)
+    text = sum(map(len, samples)) - pictured
+    return min(1, max(LEAST_PICTURE_WEIGHT, PICTURES_SHARE * text / max(pictured, 1)))
 
 
 @dataclass(frozen=True)
@@ -24,10 +33,16 @@ class TokenWeights:
     lengths: Sequence[int]  # of the run's samples
     firsts: Sequence[float]  # what the first token of each counts, with no backward pass to tell
     measured: Mapping[Input, Sequence[Tensor]] = field(default_factory=dict)  # by leading sample
+    pictures: Mapping[int, Tensor] = field(default_factory=dict)  # what each token counts, in samples with pictures
 
     @staticmethod
     def expected(samples: Sequence[Sample]) -> "TokenWeights":
-        return TokenWeights([len(sample) for sample in samples], first_token_weights(samples))
+        weight, pictures = picture_weight(samples), {}
+        for number, sample in enumerate(samples):
+            if sample.shown:
+                pictures[number] = torch.ones(len(sample), device="cpu")
+                pictures[number][sample.picture_places] = weight
+        return TokenWeights([len(sample) for sample in samples], first_token_weights(samples), pictures=pictures)
 
     def with_costs(self, costs: Mapping[Input, Tensor], power: float = TEMPER) -> "TokenWeights":
         """First-token samples come last, have no measured costs, and keep their weights."""
@@ -52,7 +67,15 @@ class TokenWeights:
                 parts.append(measured[number])
             else:
                 others = [1.0] * (self.lengths[number] - 1)
-                parts.append(torch.tensor([first, *others], device="cpu"))
+                parts.append(torch.tensor([first, *others], device="cpu") * self.pictures.get(number, 1))
+        return torch.cat(parts).sqrt()
+
+    def of_pictures(self, states: States, batch: Batch) -> Tensor | None:
+        """The same, for only what pictures' tokens count less than others."""
+        numbers = [states.numbers[sample] for sample in batch.samples] if states.numbers else []
+        if self.pictures.keys().isdisjoint(numbers):
+            return None
+        parts = [self.pictures.get(number, torch.ones(self.lengths[number], device="cpu")) for number in numbers]
         return torch.cat(parts).sqrt()
 
     def of_firsts(self, block: Block, input_: Input, states: States, batch: Batch) -> Tensor | None:
