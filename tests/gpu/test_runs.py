@@ -45,6 +45,7 @@ def sides(folder):
         ("llama", {"format": "int8", "attention_format": "fp8-channel"}),
         ("phi3", {"format": "exl2"}),
         ("granitemoe", {"format": "gguf", "quant": "Q3_K_M"}),
+        ("granitemoe", {"format": "gguf", "quant": "IQ3_XXS"}),
         ("llama", {"format": "gptq", "size": "1.4MB"}),
     ],
     ids=str,
