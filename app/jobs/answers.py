@@ -5,7 +5,6 @@ Each answer imports only what it needs, so that light requests never load torch.
 
 import io
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, redirect_stdout
 from functools import singledispatch
@@ -15,15 +14,13 @@ from bitlathe.app.jobs.inspection import inspect_model
 from bitlathe.app.jobs.messages import Message
 from bitlathe.core.checkpoint.files.finding_models import models_on_disk, search_hub
 from bitlathe.core.checkpoint.files.gguf_files import is_gguf
-from bitlathe.core.checkpoint.files.locating import completed, fetch_model, fetch_tokenizer
+from bitlathe.core.checkpoint.files.locating import completed, fetch_model
 from bitlathe.core.checkpoint.origin import find_origin
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Phase
 from bitlathe.core.system.cards import may_have_cards
 
 Send = Callable[[Message], None]
-PREVIEWED_SAMPLES = 50
-PREVIEWED_TOKENS = 4096
 PROGRESS_SECONDS = 0.1
 
 
@@ -42,45 +39,9 @@ def _inspect(request: messages.Inspect, send: Send) -> None:
 
 @answer.register
 def _preview(request: messages.Preview, send: Send) -> None:
-    from bitlathe.core.calibration.columns import ColumnNeeded
-    from bitlathe.core.calibration.context import context_length, cut_to_context, too_long
-    from bitlathe.core.calibration.samples import draw_samples
-    from bitlathe.core.checkpoint.tokenizer.of_source import source_tokenizer
+    from bitlathe.app.jobs.preview import preview
 
-    origin = completed(find_origin(request.model, request.revision, request.adapter))
-    try:
-        context = context_length(origin.survey().architecture, request.sampling)
-    except Refused:  # inspecting the model says why; its samples can still be shown
-        context = request.sampling.seq_len
-    sampling, shortened = cut_to_context(request.sampling, context)
-    folder = fetch_tokenizer(origin.model, origin.fetched_at)
-    tokenizer = source_tokenizer(folder, origin.adapter, sampling.trust_tokenizer_code)
-    if request.scoring:
-        from bitlathe.core.calibration.eval_rows import check_readable
-
-        check_readable(sampling, len(tokenizer))
-        return
-    tell = _now_and_then(send)
-
-    def on_rows(count: int) -> None:
-        tell(Phase(name="prepare", detail=f"{count:,} rows read"))
-
-    try:
-        samples = draw_samples(sampling, tokenizer, on_rows)
-    except ColumnNeeded as error:
-        send(messages.Columns(names=tuple(error.columns)))
-        raise
-    shown = samples.ids[:PREVIEWED_SAMPLES]
-    send(
-        messages.Previewed(
-            texts=tuple(str(tokenizer.decode(ids[:PREVIEWED_TOKENS])) for ids in shown),
-            lengths=Counter(map(len, samples.ids)),
-            rows_used=samples.rows_used,
-            rows_left_out=samples.rows_left_out,
-            columns=samples.columns,
-            findings=(*shortened, *samples.findings, *too_long(samples.ids, context)),
-        )
-    )
+    preview(request, send, _now_and_then(send))
 
 
 @answer.register

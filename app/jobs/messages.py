@@ -24,6 +24,8 @@ PROTOCOL = 2
 CHUNK_BYTES = 1 << 16
 Answer = TypeVar("Answer", bound=Record)
 OrderName = Literal["pause", "continue", "stop", "forget"]
+# What is said in one turn of a chat: text, or OpenAI's parts, with each picture as a data URL.
+Said = str | tuple[dict[str, Any], ...]
 STOPPED = Failed(status=130, message="Stopped.")
 
 
@@ -54,9 +56,8 @@ class Run(Record):
 class Generate(Record):
     type: Literal["generate"] = "generate"
     models: tuple[str, ...]  # one after another, so that only one is in memory
-    prompt: str
-    # The role and the text of each turn before the prompt.
-    history: tuple[tuple[str, str], ...] = ()
+    prompt: Said
+    history: tuple[tuple[str, Said], ...] = ()  # each turn before the prompt, with its role
     max_tokens: int
     trust_tokenizer_code: bool
     revision: str | None = None  # this and the adapter are the last model's, which is the original
@@ -108,7 +109,7 @@ class Verify(Record):
 class AskServer(Record):
     type: Literal["ask-server"] = "ask-server"
     url: str
-    turns: tuple[tuple[str, str], ...]  # the role and the text of each
+    turns: tuple[tuple[str, Said], ...]  # each with its role
     max_tokens: int
     key_variable: str = ""
 
@@ -271,7 +272,10 @@ class Inspected(Record):
 class Previewed(Record):
     type: Literal["previewed"] = "previewed"
     texts: tuple[str, ...]  # the first few samples, decoded
-    lengths: dict[int, int]  # how many samples have each length
+    thumbnails: tuple[tuple[str, ...], ...] = ()  # of those of them that have pictures, which come first; base64 JPEG
+    lengths: dict[int, int]  # how many samples of text alone have each length
+    picture_samples: int = 0
+    pictures: int = 0
     rows_used: int
     rows_left_out: int
     columns: tuple[str, ...]

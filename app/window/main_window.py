@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import get_args
 
@@ -51,6 +52,7 @@ from bitlathe.core.findings import errors_among
 from bitlathe.core.planning.recipe import device_names
 from bitlathe.core.project.file import SUFFIX
 from bitlathe.core.settings import SETTINGS
+from bitlathe.core.system.locations import is_local
 
 SCREENS = {
     "model": "model",
@@ -61,6 +63,7 @@ SCREENS = {
 }
 HOMES = {name: SCREENS.get(setting.page, "review") for name, setting in SETTINGS.items()} | {"log": "run"}
 IDLE_MS = 400
+LOOKED_AT = 200  # of a dropped folder's files
 PROBLEM_MARK = ("Has a problem", "x-circle-fill", "error")
 
 
@@ -255,6 +258,13 @@ class MainWindow(QMainWindow):
             self.projects.open(Path(paths[0]))
         elif isinstance(page, CalibrationPage) and self.session.draft.architecture:
             page.add(*paths)
+        elif isinstance(page, ResultPage) and page.body.isVisible() and _is_picture(paths[0]):
+            page.add_pictures(paths)
+        elif isinstance(page, StartPage) and (_is_picture(paths[0]) or _holds_pictures(Path(paths[0]))):
+            page.questions.add_data(*paths)
+        elif _is_picture(paths[0]):
+            where = "Drop it on Start or Calibration as data, or on a finished run's Result for the chat."
+            dialogs.tell(self, "This screen takes no picture.", where)
         elif isinstance(page, RepairPage):
             page.choose(paths[0])
         elif isinstance(page, StartPage):
@@ -283,3 +293,15 @@ class MainWindow(QMainWindow):
             relay.shut_down()
         for thread in self.findChildren(QThread):
             thread.wait()
+
+
+def _is_picture(path: str) -> bool:
+    from bitlathe.core.calibration.pictures.decoding import is_picture_name  # brings in Pillow
+
+    return is_picture_name(path)
+
+
+def _holds_pictures(folder: Path) -> bool:
+    """A model's folder may have a logo, so one with a config is no data."""
+    names = (each.name for each in islice(folder.glob("*"), LOOKED_AT))
+    return not is_local(str(folder / "config.json")) and any(map(_is_picture, names))

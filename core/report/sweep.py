@@ -11,6 +11,7 @@ from bitlathe.core.events import Finished
 from bitlathe.core.project.sweeps import CandidateResult, SweepFinished
 from bitlathe.core.report import verdict
 from bitlathe.core.report.curves import FLOOR, MARGIN, error_ticks
+from bitlathe.core.report.figures import own_kl, right_share
 from bitlathe.core.system.disk import describe_bytes, write_atomically
 from bitlathe.core.system.paths import refuse_users_file
 
@@ -78,9 +79,8 @@ def _cells(outcome: CandidateResult, recommended: str | None) -> dict[str, str]:
         cells["Size"] = describe_bytes(finished.size_bytes)
         if finished.scores:
             cells["KL"] = f"{finished.scores.kl:.4f}"
-        for heading, pictures in ("KL on your rows", False), ("KL on pictures", True):
-            if own := [each for each in finished.assessments if each.text != "general" and each.pictures == pictures]:
-                kl = sum(each.export.kl.value * each.tokens for each in own) / sum(each.tokens for each in own)
+        for heading, pictures in (("KL on your rows", False), ("KL on pictures", True)):
+            if (kl := own_kl(finished, pictures)) is not None:
                 cells[heading] = f"{kl:.4f}"
         if finished.tasks:
             cells["Right answers"] = verdict.right_answers(finished)
@@ -102,8 +102,7 @@ def points(result: SweepFinished) -> list[Point]:
     for outcome in result.outcomes:
         name, finished = outcome.candidate.name, outcome.finished
         if finished and finished.scores:
-            rows = sum(task.rows for task in finished.tasks)
-            right = sum(task.export_correct for task in finished.tasks) / rows if rows else None
+            right = right_share(finished)
             found.append(Point(name, finished.size_bytes, finished.scores.kl, right, name == result.recommended))
     return sorted(found, key=lambda point: point.size_bytes)
 

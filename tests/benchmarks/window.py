@@ -41,6 +41,7 @@ V3 |= {"num_attention_heads": 128, "num_key_value_heads": 128, "n_routed_experts
 V3 |= {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 WRITE_LOG = "from made_up_run import *; write_log(Path(sys.argv[1]), made_up_run('out', blocks=61, experts=256))"
 WRITE_CONFIG = f"from tiny import *; Path(sys.argv[1]).write_text(json.dumps(tiny_config('deepseek_v3', **{V3})))"
+WRITE_PHOTO = "from PIL import Image; Image.effect_noise((4000, 3000), 64).convert('RGB').save(sys.argv[1])"
 WRITE_MODEL = "from tiny import *; tiny_model(sys.argv[1], 'llama', hidden_size=1024, num_hidden_layers=8)"
 
 
@@ -107,9 +108,11 @@ def actions(window, folder):
     """With that run on show, and the config of DeepSeek-V3 to plan."""
     session, start, target = window.session, window.page("start"), window.page("target")
     model = elsewhere(WRITE_CONFIG, folder / "config.json")
+    photo, chat = elsewhere(WRITE_PHOTO, folder / "photo.jpg"), window.page("result").prompt
 
     def busy():
-        return session.inspection.busy or target.alternatives.busy or start.path.busy or start.path.pending
+        working = session.inspection.busy or session.remedies.busy or target.alternatives.busy or start.path.busy
+        return working or start.path.pending or chat.attached.is_reading
 
     def each():
         yield "choose a model", partial(session.choose_model, str(model))
@@ -125,14 +128,24 @@ def actions(window, folder):
         yield "choose a GPU", partial(session.change, gpu="H200", tp=8, context=32768)
         for chip in (target.views["What fits"], *reversed(target.advice.orders.values())):
             yield f"{chip.text()}, with a GPU", chip.click
+        yield "a GPU that is too small", partial(session.change, gpu="RTX 4090", tp=3, group_size=128)
+        yield "its remedies on review", partial(window.go, "review")
+        yield "take a remedy", lambda: window.page("review").remedies.use[0].click()
+        yield "go to result again", partial(window.go, "result")
+        yield "attach a photograph", partial(chat.attached.add, [str(photo)])
         yield "go to start again", partial(window.go, "start")
         for chip in (*start.questions.goals.values(), *start.questions.places.values())[::-1]:
             yield f"answer {chip.text()}", chip.click
         for step in ("target", "review", "sweep"):
             yield f"go to {step}, with a GGUF", partial(window.go, step)
+        for size in ((1280, 720), (1920, 1080)):
+            yield f"resize to {size}", partial(window.resize, *size)
+            for step in STEPS:
+                yield f"go to {step}, at {size}", partial(window.go, step)
         yield "help", partial(window.show_help, "Settings")
 
     stalls = {name: stall_after(action, busy) for name, action in each()}
+    assert "torch" not in sys.modules
     print(f"the longest stalls of {len(stalls)} actions:")
     for name in sorted(stalls, key=lambda name: -stalls[name][1])[:12]:
         print(f"  {name}: {describe(stalls[name])}")

@@ -13,7 +13,7 @@ from bitlathe.app.window.terms import explanation
 JARGON = re.compile(
     r"\b(KL|TP|KV|GGUF|AWQ|GPTQ|FP8|NVFP4|INT8|EXL2|I?Q[2-8]_[A-Z0-9]+|vLLM|llama\.cpp|Ollama|LoRA|MLP|NaN|Marlin"
     r"|[Pp]erplexity|[Tt]op-1|[Cc]alibration|[Hh]eld-out|[Kk]ernel|[Tt]oken|[Qq]uantiz|[Cc]heckpoint|[Dd]amping"
-    r"|bfloat16|[Cc]ache\b|[Ee]xpert|[Gg]roup|[Pp]lain rounding)"
+    r"|bfloat16|[Cc]ache\b|[Ee]xpert|[Gg]roup|[Pp]lain rounding|[Tt]uning|[Cc]odebook|[Pp]rojector|[Tt]ower)"
 )
 
 

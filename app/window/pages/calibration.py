@@ -28,13 +28,16 @@ from bitlathe.app.window.widgets.charts import Bars
 from bitlathe.app.window.widgets.form import Form
 from bitlathe.app.window.widgets.notices import Banner, Busy, FindingList, Placeholder
 from bitlathe.app.window.widgets.readouts import FigureBox, text_view
+from bitlathe.app.window.widgets.thumbnails import Thumbnails
 from bitlathe.core.project.hosts import on_host
 from bitlathe.core.report.settings import setting_tip
+from bitlathe.core.report.wording import plural
 from bitlathe.core.settings import on_page
 from bitlathe.core.system.locations import DATASET_PRESETS, STARTER, is_local
 
 BINS = 24
-FIGURES = ("Samples", "Tokens", "Rows used", "Tokens for each expert")
+THUMBNAIL_SIDE = 96
+FIGURES = ("Samples", "Tokens", "Pictures", "Rows used", "Tokens for each expert")
 
 
 class CalibrationPage(SetupPage):
@@ -73,8 +76,8 @@ class CalibrationPage(SetupPage):
             (self.sources, 99),
             row((self.dataset, 1), button("Add", self._add_typed), spacing=6),
             row(
-                button("Add files…", lambda: self.add(*dialogs.choose_files(self, "Add calibration text"))),
-                button("Add a folder…", lambda: self.add(dialogs.choose_folder(self, "Add calibration text"))),
+                button("Add files…", lambda: self.add(*dialogs.choose_files(self, "Add calibration data"))),
+                button("Add a folder…", lambda: self.add(dialogs.choose_folder(self, "Add calibration data"))),
                 STRETCH,
                 spacing=6,
             ),
@@ -82,13 +85,16 @@ class CalibrationPage(SetupPage):
             rule(),
             self.form,
             STRETCH,
-            title="Text",
+            title="Data",
             width=316,
         )
 
     def _preview(self) -> QWidget:
         self.figures = {name: FigureBox(name) for name in FIGURES}
-        self.problem = Banner(button("Try again", self.session.preview.ask_again))
+        tip = "This machine, or the host, will ask each address that the rows name for its picture."
+        self.allow_fetching = button("Allow fetching", partial(self.edit, "fetch_pictures", True), tip=tip)
+        self.thumbnails = Thumbnails(THUMBNAIL_SIDE)
+        self.problem = Banner(self.allow_fetching, button("Try again", self.session.preview.ask_again))
         self.text = text_view("The sample, decoded", fixed=True, placeholder="The samples appear here once drawn.")
         self.number = QSpinBox(prefix="Sample ", minimum=1, maximum=1)
         self.number.setAccessibleName("Which sample to show")
@@ -96,7 +102,8 @@ class CalibrationPage(SetupPage):
         self.number.valueChanged.connect(self._show_sample)
         self.histogram = Bars("Histogram of sample lengths", "tokens in a sample", "samples")
         self.notes = FindingList("Nothing to note about this text.")
-        sample = card(row(label("As the model will see it", "heading"), STRETCH, self.number), (self.text, 1))
+        heading = row(label("As the model will see it", "heading"), STRETCH, self.number)
+        sample = card(heading, self.thumbnails, (self.text, 1))
         lengths = card((self.histogram, 1), title="Lengths")
         notes = card((self.notes, 1), title="Notes")
         below = row((lengths, 1), (notes, 1), spacing=12)
@@ -123,7 +130,11 @@ class CalibrationPage(SetupPage):
         elif draft.samples:
             self._columns = draft.samples.columns
         self.form.set_choices("column", [None, *self._columns])
+        takes_pictures = draft.architecture is not None and draft.architecture.takes_pictures
+        self.form.set_shown("pictures", takes_pictures or not draft.job.pictures)
+        self.form.set_shown("fetch_pictures", takes_pictures or draft.job.fetch_pictures)
         self.form.show_values(draft.job)
+        self.allow_fetching.setVisible(bool(reply and reply.failure and reply.failure.setting == "fetch_pictures"))
         if self._listed != draft.job.calibration:
             self._listed = draft.job.calibration
             starter = [one_line("The starter text"), one_line("Prose, code, chat and maths; works offline", "caption")]
@@ -146,6 +157,7 @@ class CalibrationPage(SetupPage):
         blocks = architecture.blocks if architecture else ()
         experts = next((block.experts for block in blocks if block.experts), None)
         figures["Tokens for each expert"].setVisible(experts is not None)
+        figures["Pictures"].setVisible(bool(samples and samples.pictures))
         self.notes.set(samples.findings if samples else ())
         self._below.setVisible(samples is not None)
         self.number.setMaximum(len(samples.texts) if samples else 1)
@@ -156,9 +168,11 @@ class CalibrationPage(SetupPage):
             return
         lengths, job = samples.lengths, self.session.draft.job
         tokens = sum(length * count for length, count in lengths.items())
-        figures["Samples"].set(f"{sum(lengths.values()):,}", f"of {job.samples:,} asked for")
+        figures["Samples"].set(f"{sum(lengths.values()) + samples.picture_samples:,}", f"of {job.samples:,} asked for")
         shortest = f"{min(lengths):,} to " if len(lengths) > 1 else ""
-        figures["Tokens"].set(f"{tokens:,}", f"{shortest}{max(lengths):,} in a sample")
+        extent = "in those of text alone" if samples.pictures else f"{shortest}{max(lengths):,} in a sample"
+        figures["Tokens"].set(f"{tokens:,}", extent)
+        figures["Pictures"].set(f"{samples.pictures:,}", f"in {plural(samples.picture_samples, 'sample')}")
         figures["Rows used"].set(f"{samples.rows_used:,}", f"{samples.rows_left_out:,} left out")
         if experts:
             each = tokens * experts.per_token // experts.count
@@ -168,7 +182,9 @@ class CalibrationPage(SetupPage):
 
     def _show_sample(self) -> None:
         samples = self.session.draft.samples
-        text = samples.texts[self.number.value() - 1] if samples else ""
+        place = self.number.value() - 1
+        text = samples.texts[place] if samples else ""
+        self.thumbnails.set(samples.thumbnails[place] if samples and place < len(samples.thumbnails) else ())
         if text != self.text.toPlainText():
             self.text.setPlainText(text)
 
@@ -187,4 +203,4 @@ class CalibrationPage(SetupPage):
 
     def _add_from_host(self) -> None:
         if host := self.session.draft.host:
-            self.add(*(on_host(host, path) for path in dialogs.choose_files(self, "Add calibration text", host)))
+            self.add(*(on_host(host, path) for path in dialogs.choose_files(self, "Add calibration data", host)))

@@ -110,7 +110,7 @@ class ModelPage(SetupPage):
         experts = next((block.experts for block in blocks if block.experts), None)
         tp_sizes = ", ".join(str(tp) for tp in possible_tp_sizes(architecture) if tp <= 16)
         kind = f"model_type {architecture.model_type}" if architecture.task == "generate" else KINDS[architecture.task]
-        figures["Family"].set(architecture.family.title, kind)
+        figures["Family"].set(architecture.family.title, kind + ", takes pictures" * architecture.takes_pictures)
         figures["Parameters"].set(large_count(architecture.parameters), f"in {architecture.dtype}")
         mixture = f"{experts.count} experts, {experts.per_token} a token" if experts else "dense"
         figures["Blocks"].set(str(len(blocks)), mixture)

@@ -1,5 +1,6 @@
 """Result: how good the export is, how to serve it, and what it says."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from PySide6.QtCore import QTimer, QUrl
@@ -37,13 +38,23 @@ from bitlathe.core.finding_kinds import kind_of
 from bitlathe.core.findings import by_severity, errors_among
 from bitlathe.core.project.runs import RunRecord
 from bitlathe.core.report.curves import curves
+from bitlathe.core.report.figures import own_kl
 from bitlathe.core.report.summary import RunSummary
-from bitlathe.core.report.wording import describe_start, duration, headlines, layer_headings, layer_row, serve_heading
+from bitlathe.core.report.wording import (
+    describe_start,
+    duration,
+    headlines,
+    layer_headings,
+    layer_row,
+    plural,
+    serve_heading,
+)
 
 WORST = 10
 WARNINGS = 3  # named above the figures
 ROOMY_WIDTH = 1500
 CURVES = "Each block's median layer, from its best to its worst. Plain rounding is dashed."
+ON_PICTURES = "How far its answers about pictures are from the original's; 0 is identical. The others are of text."
 JUDGE = "Compare any export with its original, on rows of your own: a folder, a GGUF or one from the Hub."
 
 
@@ -52,6 +63,7 @@ class ResultPage(Page):
         super().__init__(session, "Result")
         self._shown: tuple[str, bool] | None = None
         self.figures = [FigureBox("") for _ in range(5)]
+        self.on_pictures = FigureBox("KL on pictures", ON_PICTURES)
         self.verdict, self.cautions = VerdictBanner(), Banner()
         self.answers = RightAnswers()
         self.judging: JudgeDialog | None = None  # made when it is first asked for
@@ -69,7 +81,8 @@ class ResultPage(Page):
         self.plot = LossPlot("block")
         self._curves = panel(column((self.plot, 1), paragraph(CURVES, "caption"), spacing=2))
         self.panes = self._panes()
-        figures = card(row(*((figure, 1) for figure in self.figures)))
+        size, kl, *others = self.figures
+        figures = card(row(*((figure, 1) for figure in (size, kl, self.on_pictures, *others))))
         self.judge_other = button("Judge an export…", self._judge, tip=JUDGE)
         self._ways = self.link("Choose a model", "start", "primary"), self.link("Go to Run", "run", "primary")
         self._earlier = self.link("See earlier runs", "runs")
@@ -144,6 +157,11 @@ class ResultPage(Page):
             figure.name.setText(headline.name)
             figure.setToolTip(tooltip(headline.meaning))
             figure.set(headline.value, headline.note)
+        on_pictures = own_kl(finished, pictures=True)
+        self.on_pictures.setVisible(on_pictures is not None)
+        if on_pictures is not None:
+            rows = sum(each.samples for each in finished.assessments if each.pictures)
+            self.on_pictures.set(f"{on_pictures:.4f}", f"on {plural(rows, 'row')} of yours")
         warnings = [*finished.cautions, *_warnings(summary)]
         self.cautions.say("warning", "Before you serve it", "\n".join(warnings))
         self.cautions.setVisible(bool(warnings))
@@ -170,8 +188,12 @@ class ResultPage(Page):
         if errors_among(findings):
             self.panes.raise_page(self.findings)
         self.panes.set_title(self.findings, f"Findings ({len(findings):,})")
-        self.prompt.set(record.job, record.host)
+        self.prompt.set(record.job, record.host, finished.takes_pictures)
         self.server.set(record)
+
+    def add_pictures(self, paths: Sequence[str]) -> None:
+        self._show_chat()
+        self.prompt.add_pictures(paths)
 
     def _show_chat(self) -> None:
         self.panes.raise_page(self.prompt)

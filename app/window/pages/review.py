@@ -46,13 +46,15 @@ class ReviewPage(SetupPage):
         self.scored = Form("eval_data")
         # Shown once it holds a code, as that need not be of a finding in the list.
         self.allowed = Form("allow")
-        self._forms = (output, self.scored, self.allowed, *endings, self.form)
+        self.fetching = Form("fetch_pictures")  # Calibration has it too, but not for a method that needs no data
+        self._forms = (output, self.scored, self.fetching, self.allowed, *endings, self.form)
         self.host = HostPicker(session)
         self.machine = paragraph("", "caption")
         self.form.add_first("Run on", self.host)
         self.overview = Overview()
         self.browse = button("Browse…", self._browse)
         self.add_scored = button("Add files…", self._add_scored, tip="Rows of your own task, on this machine.")
+        self.add_folder = button("Add a folder…", self._add_folder, tip="Such as one of pictures.")
         self.add_hosts = button("On the host…", lambda: self._add_scored(session.draft.host))
         for form in self._forms:
             form.edited.connect(self.edit)
@@ -61,9 +63,9 @@ class ReviewPage(SetupPage):
         figures = card(row(*((gauge, 1) for gauge in gauges), spacing=24))
         destination = card(
             row((output, 1), self.browse, spacing=8),
-            row((self.scored, 1), self.add_hosts, self.add_scored, spacing=8),
+            row((self.scored, 1), self.add_hosts, self.add_scored, self.add_folder, spacing=8),
             row(*(form for form in endings if form not in ticks), STRETCH, spacing=20),
-            row(*ticks, STRETCH, spacing=20),
+            row(*ticks, self.fetching, STRETCH, spacing=20),
             spacing=7,
         )
         trial = card((self.trial, 1), title="Try one block", width=316, spacing=6)
@@ -117,9 +119,13 @@ class ReviewPage(SetupPage):
         self.form.set_choices("device", ["auto", "cpu", *gpus, *together])
         self.form.set_shown("measurements", recipe.fitted or job.measurements is not None)
         self.form.set_shown("compare_mixes", recipe.fitted)
+        is_asked_for = any(finding.setting == "fetch_pictures" for finding in draft.findings)
+        self.fetching.set_shown("fetch_pictures", is_asked_for or job.fetch_pictures)
+        if is_asked_for:
+            self.fetching.reveal("fetch_pictures")
         for form in self._forms:
             form.show_values(job)
-        for part in (self.scored, self.add_scored, self.add_hosts):
+        for part in (self.scored, self.add_scored, self.add_folder, self.add_hosts):
             part.setEnabled(job.eval)
         self.allowed.set_shown("allow", bool(job.allow))
         self.add_hosts.setVisible(draft.host is not None)
@@ -205,6 +211,10 @@ class ReviewPage(SetupPage):
         chosen = dialogs.choose_files(self, "Add rows to score on", host)
         added = (on_host(host, path) if host else path for path in chosen)
         self.edit("eval_data", (*self.session.draft.job.eval_data, *added))
+
+    def _add_folder(self) -> None:
+        if folder := dialogs.choose_folder(self, "Add a folder to score on"):
+            self.edit("eval_data", (*self.session.draft.job.eval_data, folder))
 
     def _start(self) -> None:
         self.trial.task.cancel()

@@ -23,10 +23,10 @@ from bitlathe.core.project.runs import RunRecord
 from bitlathe.core.report.verdict import right_answers
 from bitlathe.core.report.wording import plural
 
-FIGURES = ("Size", "KL", "KL, your rows", "Right answers", "Tokens/s", "Took")
+FIGURES = ("Size", "KL", "KL, your rows", "KL, pictures", "Right answers", "Tokens/s", "Took")
 HEADINGS = ("", "Model", "Export", "State", "Host", "Format", *FIGURES, "Added")
 MODEL, EXPORT, STATE = map(HEADINGS.index, ("Model", "Export", "State"))
-IF_ANY = ("Host", "KL, your rows")  # columns that are shown only if some run fills them
+IF_ANY = ("Host", "KL, your rows", "KL, pictures")  # columns that are shown only if some run fills them
 IF_ROOM = ("Took", "Added")
 ROOMY_WIDTH = 1300
 LISTED = 60  # runs at first, the newest, so that a long history does not stall the window

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bitlathe.app.jobs.messages import Said
+from bitlathe.app.window.state.attachments import Attachment, with_pictures
 from bitlathe.core.report.wording import plural
 
 
@@ -15,6 +17,7 @@ class Turn:
     original: str = ""
     whole: bool = False  # both answers have ended
     alone: bool = False  # only the export is asked
+    pictures: tuple[Attachment, ...] = ()
 
     @property
     def parting(self) -> int | None:
@@ -38,9 +41,10 @@ class Turn:
         return f"They part {where}, where the shade begins."
 
 
-def history(system: str, turns: Sequence[Turn]) -> tuple[tuple[str, str], ...]:
+def history(system: str, turns: Sequence[Turn]) -> tuple[tuple[str, Said], ...]:
     """Both models go on from the original's answers, or every later turn would differ for that reason alone."""
-    said = [("system", system)] if system.strip() else []
+    said: list[tuple[str, Said]] = [("system", system)] if system.strip() else []
     for turn in turns:
-        said += [("user", turn.prompt), ("assistant", turn.export if turn.alone else turn.original)]
+        said.append(("user", with_pictures(turn.prompt, turn.pictures)))
+        said.append(("assistant", turn.export if turn.alone else turn.original))
     return tuple(said)

@@ -47,7 +47,7 @@ OWN_RUN = {
     "finished": "This job is done, and Result shows its export. Change a setting to make another.",
 }
 # These may differ between a job and the record of its run.
-NOT_OF_THE_JOB = {"output", "trust_tokenizer_code", "restart", "overwrite"}
+NOT_OF_THE_JOB = {"output", "trust_tokenizer_code", "fetch_pictures", "restart", "overwrite"}
 NO_GPUS = GpusFound()
 ALREADY_QUANTIZED = "This model is already quantized. Repair can tell where it loads, and make it load elsewhere."
 

@@ -1,29 +1,17 @@
 """What users compare runs by, as the cells of a table. No Qt."""
 
 from datetime import datetime
-from statistics import fmean
 
 from bitlathe.app.window.state.naming import model_name
-from bitlathe.core.events import Finished
 from bitlathe.core.planning.measured_speeds import speed_of
 from bitlathe.core.planning.recipe import Recipe
 from bitlathe.core.project.runs import RunRecord
+from bitlathe.core.report.figures import own_kl, right_share
 from bitlathe.core.report.wording import duration
 from bitlathe.core.settings import Job
 from bitlathe.core.system.disk import describe_bytes
 
 LONGEST_NAME = 20  # characters; the row's tooltip has the whole path
-
-
-def right_share(finished: Finished) -> float | None:
-    rows = sum(task.rows for task in finished.tasks)
-    return sum(task.export_correct for task in finished.tasks) / rows if rows else None
-
-
-def own_kl(finished: Finished) -> float | None:
-    """On the user's own rows, where any were scored. Each text counts by its tokens."""
-    own = [each for each in finished.assessments if each.text != "general" and each.tokens]
-    return fmean([each.export.kl.value for each in own], [each.tokens for each in own]) if own else None
 
 
 def format_name(job: Job) -> str:
@@ -50,8 +38,9 @@ def run_cells(record: RunRecord) -> dict[str, str]:
     cells |= {"Size": describe_bytes(finished.size_bytes), "Took": duration(finished.seconds)}
     if finished.scores:
         cells["KL"] = f"{finished.scores.kl:.4f}"
-    if (kl := own_kl(finished)) is not None:
-        cells["KL, your rows"] = f"{kl:.4f}"
+    for heading, pictures in (("KL, your rows", False), ("KL, pictures", True)):
+        if (kl := own_kl(finished, pictures)) is not None:
+            cells[heading] = f"{kl:.4f}"
     if (share := right_share(finished)) is not None:
         cells["Right answers"] = f"{share:.1%}"
     if speed := speed_of(record.job.output, record.host, since=record.started or 0):

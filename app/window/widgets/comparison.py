@@ -6,7 +6,6 @@ from typing import NamedTuple
 from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QCheckBox, QTabWidget, QWidget
 
-from bitlathe.app.window.state.run_figures import right_share
 from bitlathe.app.window.widgets.basics import card, column, label, one_line, panel, paragraph, row
 from bitlathe.app.window.widgets.charts import DASHED, DOTTED, SOLID
 from bitlathe.app.window.widgets.loss_plot import LossPlot, Series
@@ -14,6 +13,7 @@ from bitlathe.app.window.widgets.projections import ProjectionFilter
 from bitlathe.app.window.widgets.quality_plot import PlottedExport, QualityPlot
 from bitlathe.app.window.widgets.readouts import Table
 from bitlathe.core.project.runs import RunRecord
+from bitlathe.core.report.figures import right_share
 from bitlathe.core.report.settings import setting_label, setting_values
 from bitlathe.core.report.summary import Basis, RunSummary
 from bitlathe.core.report.wording import ERROR_NAMES

@@ -62,6 +62,13 @@ def choose_files(parent: QWidget, title: str, host: str | None = None) -> list[s
     return QFileDialog.getOpenFileNames(parent, title)[0]
 
 
+def choose_pictures(parent: QWidget) -> list[str]:
+    from bitlathe.core.calibration.pictures.decoding import SUFFIXES  # brings in Pillow
+
+    kinds = f"Pictures ({' '.join(f'*{suffix}' for suffix in SUFFIXES)});;All files (*)"
+    return QFileDialog.getOpenFileNames(parent, "Choose pictures", "", kinds)[0]
+
+
 def choose_file(parent: QWidget, title: str, kinds: str) -> Path | None:
     name = QFileDialog.getOpenFileName(parent, title, "", kinds)[0]
     return Path(name) if name else None

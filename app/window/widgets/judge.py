@@ -42,7 +42,7 @@ class JudgeDialog(QDialog):
         self.original = _field("Original", "The model that it was made from: a folder or a Hub id")
         self.export.textChanged.connect(self._refresh)
         self.original.textChanged.connect(self._refresh)
-        self.form = Form("eval_data", "task")
+        self.form = Form("eval_data", "task", "fetch_pictures")
         self._rows, self._tasks = self.form.editors["eval_data"], self.form.editors["task"]
         assert isinstance(self._rows.widget, QLineEdit)
         self._rows.widget.setPlaceholderText("Files of your own questions and answers")
@@ -96,6 +96,7 @@ class JudgeDialog(QDialog):
     def _job(self) -> Job:
         """The run's revision, adapter and consent go with its own original alone."""
         values = {"model": self.original.text().strip(), "eval_data": self._rows.read(), "task": self._tasks.read()}
+        values["fetch_pictures"] = self.form.editors["fetch_pictures"].read()
         record = self._record
         if record and record.job.model == values["model"] and record.host == self._host:
             return record.job.model_copy(update=values)

@@ -3,7 +3,7 @@
 While the export's real server runs, that answers for the export, and the original only if it is asked for.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from PySide6.QtCore import Qt, Signal
@@ -11,12 +11,14 @@ from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QCheckBox, QPlainTextEdit, QWidget
 
 from bitlathe.app.jobs.messages import AskServer, Generate, GeneratedText, ServerReady
+from bitlathe.app.window.state.attachments import with_pictures
 from bitlathe.app.window.state.conversation import Turn, history
 from bitlathe.app.window.threads.task import Task
 from bitlathe.app.window.widgets import dialogs
 from bitlathe.app.window.widgets.basics import button, column, label, one_line, panel, row, tooltip
 from bitlathe.app.window.widgets.marked_text import MarkedText, TextSpan
 from bitlathe.app.window.widgets.notices import Banner, Busy
+from bitlathe.app.window.widgets.thumbnails import AttachedPictures
 from bitlathe.core.events import Finding
 from bitlathe.core.report.quality import readable
 from bitlathe.core.report.titles import finding_title
@@ -41,6 +43,7 @@ class Field(QPlainTextEdit):
         self.setAccessibleName(name)
         self.setPlaceholderText(placeholder)
         self.setTabChangesFocus(True)
+        self.setAcceptDrops(False)  # the window takes a picture, whose path would be typed in here
         self.document().documentLayout().documentSizeChanged.connect(self._fit)
         self._fit()
 
@@ -84,6 +87,12 @@ class PromptBox(QWidget):
         self.prompt.entered.connect(self._ask)
         self.prompt.textChanged.connect(self._enable)
         self.ask = button("Ask both", self._ask)
+        self._takes_pictures = False
+        self.attached = AttachedPictures()
+        self.attached.changed.connect(self._attached_changed)
+        self.attached.refused.connect(lambda why: self.problem.say("error", "Not attached", why))
+        self.attach = button("Picture…", self._choose_pictures, tip="Show it a picture. You can also drop one here.")
+        self.attach.hide()
         self.clear = button("New chat", self._clear, tip="Forget the turns so far. The system prompt stays.")
         self.export = MarkedText("The export's answers", WAITING)
         self.original = MarkedText("The original's answers", WAITING)
@@ -102,14 +111,36 @@ class PromptBox(QWidget):
         self._original_side = panel(column(self._original_name, (self.original, 1), spacing=2))
         answers = row((self._original_side, 1), (column(self._export_name, (self.export, 1), spacing=2), 1))
         setting = row((self.system, 1), self.compare, self.other, self.clear, spacing=8)
-        asking = row((self.prompt, 1), self.ask, spacing=8)
-        self.setLayout(column(setting, self.problem, (answers, 1), self.parting, self.busy, asking, spacing=6))
+        asking = row((self.prompt, 1), self.attach, self.ask, spacing=8)
+        below = self.parting, self.busy, self.attached, asking
+        self.setLayout(column(setting, self.problem, (answers, 1), *below, spacing=6))
         self._show()
 
-    def set(self, job: Job, host: str | None = None) -> None:
+    def set(self, job: Job, host: str | None = None, takes_pictures: bool = False) -> None:
+        self._takes_pictures = takes_pictures
+        self.attach.setVisible(takes_pictures)
         if (job, host) != (self._job, self._host):
             self._job, self._host, self._other = job, host, None
+            self._asks_when_ready = False
+            self.attached.set(())
             self._clear()
+
+    def add_pictures(self, paths: Sequence[str]) -> None:
+        self.problem.hide()
+        if self._takes_pictures:
+            self.attached.add(paths)
+            self.prompt.setFocus()
+        else:
+            self.problem.say("error", "Not attached", "This export takes text alone.")
+
+    def _choose_pictures(self) -> None:
+        if paths := dialogs.choose_pictures(self):
+            self.add_pictures(paths)
+
+    def _attached_changed(self) -> None:
+        if self._asks_when_ready and not self.attached.is_reading:
+            self._asks_when_ready = False
+            self._ask()
 
     def use_server(self, serving: bool, server: ServerReady | None) -> None:
         """`server` is None while it starts. What has been said stays on show after it has stopped."""
@@ -149,25 +180,28 @@ class PromptBox(QWidget):
         job, prompt = self._job, self.prompt.toPlainText()
         if job is None or self.task.busy or not prompt.strip():
             return
-        if self._serving and self._server is None:
+        if self.attached.is_reading or (self._serving and self._server is None):
             self._asks_when_ready = True
             self._show()
             return
         self.turns = [turn for turn in self.turns if turn.whole and turn.alone == self._alone]
         said = history(self.system.toPlainText(), self.turns)
+        pictures = self.attached.pictures
+        asked = with_pictures(prompt, pictures)
         beside = str(self._other or job.model)
         both = Generate(
             models=(job.output.as_posix() if self._host else str(job.output), beside),
-            prompt=prompt,
+            prompt=asked,
             history=said,
             max_tokens=MAX_TOKENS,
             trust_tokenizer_code=job.trust_tokenizer_code,
             revision=None if self._other else job.revision,
             adapter=None if self._other else job.adapter,
         )
-        self._open, self._first_model = Turn(prompt, alone=self._alone), 0
+        self._open, self._first_model = Turn(prompt, alone=self._alone, pictures=pictures), 0
         self.turns.append(self._open)
         self.prompt.clear()
+        self.attached.set(())
         self.problem.hide()
         if self._server is None:
             self.task.start(both, self._host)
@@ -175,7 +209,7 @@ class PromptBox(QWidget):
         self._next = None if self._alone else both.model_copy(update={"models": (beside,)})
         request = AskServer(
             url=self._server.url,
-            turns=(*said, ("user", prompt)),
+            turns=(*said, ("user", asked)),
             max_tokens=SERVED_TOKENS if self._alone else MAX_TOKENS,
             key_variable=self._server.key_variable,
         )
@@ -216,6 +250,7 @@ class PromptBox(QWidget):
             turn.whole, self._open = whole, None
             if not whole and not self.prompt.toPlainText():
                 self.prompt.setPlainText(turn.prompt)
+                self.attached.set(self.attached.pictures or turn.pictures)
 
     def _show(self) -> None:
         for view in (self.original, self.export):
@@ -231,7 +266,8 @@ class PromptBox(QWidget):
         self.ask.setText("Ask" if self._alone else "Ask both")
         self.ask.setToolTip(tooltip(HOW_ALONE if self._alone else HOW))
         note = self.turns[-1].describe() if self.turns else ""
-        self.parting.setText("It will be asked as soon as the server answers." if self._asks_when_ready else note)
+        awaited = "the picture is read" if self.attached.is_reading else "the server answers"
+        self.parting.setText(f"It will be asked as soon as {awaited}." if self._asks_when_ready else note)
         self.parting.setVisible(bool(self.parting.text()) and not self.task.busy)
         self._enable()
 
@@ -243,7 +279,8 @@ class PromptBox(QWidget):
         for index, turn in enumerate(self.turns):
             answer = turn.export if of_export else turn.original
             parting = turn.parting
-            yield TextSpan(("\n\n" if index else "") + readable(turn.prompt) + "\n", "muted", bold=True)
+            asked = "".join(f"[{each.name}] " for each in turn.pictures) + turn.prompt
+            yield TextSpan(("\n\n" if index else "") + readable(asked) + "\n", "muted", bold=True)
             yield TextSpan(readable(answer[:parting]))
             if parting is not None:
                 yield TextSpan(readable(answer[parting:]), shade=PARTED_SHADE)

@@ -57,7 +57,7 @@ class Questions(QWidget):
         self._server = panel(row(self.cards, (self.gpu, 1), spacing=6))
         self.goal = one_line("", "muted")
         self.data = one_line("", "muted")
-        self.add_data = button("Add files…", self._add_files, tip=OWN_DATA)
+        self.add_files = button("Add files…", self._add_files, tip=OWN_DATA)
         self.add_folder = button("Add a folder…", self._add_folder, tip=OWN_DATA)
         self.remove_data = button("Remove", lambda: session.change(calibration=()), "link")
         for line in (self.computer, self.goal):  # so that nothing moves when a field takes its place
@@ -70,7 +70,7 @@ class Questions(QWidget):
         cards = (
             card(STRETCH, label("2. Where will it run?", "heading"), *where, STRETCH, spacing=6),
             card(STRETCH, label("3. What matters most?", "heading"), *what, STRETCH, spacing=6),
-            card(row((own, 1), self.remove_data, self.add_data, self.add_folder, spacing=6)),
+            card(row((own, 1), self.remove_data, self.add_files, self.add_folder, spacing=6)),
         )
         self.setLayout(column((cards[0], 3), (cards[1], 3), (cards[2], 2)))
 
@@ -103,12 +103,12 @@ class Questions(QWidget):
             self._path.answer(size=size)
 
     def _add_files(self) -> None:
-        self._add(*dialogs.choose_files(self, "Add your own data"))
+        self.add_data(*dialogs.choose_files(self, "Add your own data"))
 
     def _add_folder(self) -> None:
-        self._add(dialogs.choose_folder(self, "Add a folder of your own data"))
+        self.add_data(dialogs.choose_folder(self, "Add a folder of your own data"))
 
-    def _add(self, *names: str) -> None:
+    def add_data(self, *names: str) -> None:
         sources = (*self._session.draft.job.calibration, *filter(None, map(located, names)))
         self._session.change(calibration=tuple(dict.fromkeys(sources)))
 

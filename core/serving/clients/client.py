@@ -13,7 +13,7 @@ from bitlathe.core.serving.connection import Connection
 
 TOP = 20  # the most log-probabilities that vLLM and Ollama give for a position
 FORCE = 100  # the largest logit_bias, which makes a token certain
-Turns = Sequence[tuple[str, str]]  # the role and the text of each
+Turns = Sequence[tuple[str, str | Sequence[dict[str, Any]]]]  # the role of each, and its text or its OpenAI parts
 
 
 class Vocabulary(Protocol):
@@ -126,8 +126,8 @@ class Client(ABC):
                     yield str(piece)
 
 
-def messages(turns: Turns) -> list[dict[str, str]]:
-    return [{"role": role, "content": text} for role, text in turns]
+def messages(turns: Turns) -> list[dict[str, Any]]:
+    return [{"role": role, "content": content} for role, content in turns]
 
 
 @contextmanager

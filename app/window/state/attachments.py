@@ -1,0 +1,38 @@
+"""Pictures for the chat. They are read on this machine, and go to a host or a server within the request. No Qt."""
+
+import base64
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+from bitlathe.app.jobs.messages import Said
+from bitlathe.core.errors import Refused
+
+LONGEST_SIDE = 2048  # pixels; every turn sends the whole chat again
+MOST_PICTURES = 4  # with one prompt
+
+
+class Attachment(NamedTuple):
+    name: str  # which is only shown
+    url: str  # its pixels alone, with none of the file's metadata
+    thumbnail: str  # base64 JPEG
+
+
+def read_attachment(path: str) -> Attachment | Refused:
+    from bitlathe.core.calibration.pictures.picture import Picture
+
+    try:
+        image = Picture.from_file(path).open()
+    except Refused as error:
+        return error
+    image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    image.save(saved := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
+    url = f"data:image/png;base64,{base64.b64encode(saved.getvalue()).decode()}"
+    return Attachment(Path(path).name, url, Picture.from_bytes(saved.getvalue()).thumbnail())
+
+
+def with_pictures(text: str, pictures: tuple[Attachment, ...]) -> Said:
+    if not pictures:
+        return text
+    shown = ({"type": "image_url", "image_url": {"url": each.url}} for each in pictures)
+    return (*shown, {"type": "text", "text": text})
