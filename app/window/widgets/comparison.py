@@ -149,7 +149,11 @@ def _caveat(records: Sequence[RunRecord]) -> str:
         return "Tick two or more runs to compare them."
     if len({record.job.model for record in records}) > 1:
         return "These are different models. Each KL is from its own original, so it cannot rank them."
-    asked = {tuple((task.source, task.rows) for task in each.finished.tasks) for each in records if each.finished}
+    asked = {
+        tuple((task.source, task.pictures, task.rows) for task in each.finished.tasks)
+        for each in records
+        if each.finished
+    }
     if len(asked - {()}) > 1:
         return "Their right answers were counted on different questions."
     return "Smaller is to the left. A low KL means close to the original."

@@ -20,6 +20,7 @@ from bitlathe.app.window.widgets.marked_text import MarkedText, TextSpan
 from bitlathe.app.window.widgets.notices import Banner, Busy
 from bitlathe.app.window.widgets.thumbnails import AttachedPictures
 from bitlathe.core.events import Finding
+from bitlathe.core.project.privacy import WITHHELD
 from bitlathe.core.report.quality import readable
 from bitlathe.core.report.titles import finding_title
 from bitlathe.core.settings import Job
@@ -33,6 +34,7 @@ HOW = (
     f"Greedy answers of up to {MAX_TOKENS} tokens, the export's first. Both go on from the original's earlier answers."
 )
 HOW_ALONE = f"The server's greedy answer, of up to {SERVED_TOKENS:,} tokens."
+NO_ORIGINAL = f"The export's greedy answer, of up to {MAX_TOKENS} tokens. Its log does not name the original."
 
 
 class Field(QPlainTextEdit):
@@ -162,7 +164,12 @@ class PromptBox(QWidget):
 
     @property
     def _alone(self) -> bool:
-        return self._serving and not self.compare.isChecked()
+        return not self._has_other or (self._serving and not self.compare.isChecked())
+
+    @property
+    def _has_other(self) -> bool:
+        """An export's own log does not say in which folder its original lay."""
+        return bool(self._other) or self._job is None or self._job.model != WITHHELD
 
     def _swap_other(self) -> None:
         chosen = None if self._other else dialogs.choose_file(self, "Choose a GGUF", "GGUF (*.gguf)")
@@ -204,7 +211,8 @@ class PromptBox(QWidget):
         self.attached.set(())
         self.problem.hide()
         if self._server is None:
-            self.task.start(both, self._host)
+            only_export = {"models": both.models[:1], "revision": None, "adapter": None}
+            self.task.start(both.model_copy(update=only_export) if self._alone else both, self._host)
             return
         self._next = None if self._alone else both.model_copy(update={"models": (beside,)})
         request = AskServer(
@@ -261,10 +269,10 @@ class PromptBox(QWidget):
         self._export_name.setText(f"Export, in {self._server.server}" if self._server else "Export")
         self._original_name.setText(self._other.name if self._other else "Original")
         self.other.setText("Beside the original" if self._other else "Beside a GGUF…")
-        self.other.setVisible(not self._host and not self._alone)
-        self.compare.setVisible(self._serving)
+        self.other.setVisible(not self._host and not (self._serving and self._alone))
+        self.compare.setVisible(self._serving and self._has_other)
         self.ask.setText("Ask" if self._alone else "Ask both")
-        self.ask.setToolTip(tooltip(HOW_ALONE if self._alone else HOW))
+        self.ask.setToolTip(tooltip(HOW if not self._alone else HOW_ALONE if self._serving else NO_ORIGINAL))
         note = self.turns[-1].describe() if self.turns else ""
         awaited = "the picture is read" if self.attached.is_reading else "the server answers"
         self.parting.setText(f"It will be asked as soon as {awaited}." if self._asks_when_ready else note)

@@ -26,11 +26,11 @@ class RightAnswers(MarkedText):
         """All the counts come first, since one task's rows can fill many screens."""
         pieces = []
         for task in scored.tasks:
-            pieces.append(TextSpan(f"{verdict.one_line(task.source)}\n", bold=True))
+            pieces.append(TextSpan(f"{verdict.one_line(verdict.task_title(task))}\n", bold=True))
             pieces.append(TextSpan(f"{verdict.describe_task(task)}\n\n"))
         for task in scored.tasks:
             if len(scored.tasks) > 1 and (task.flipped_rows or task.unjudged_rows):
-                pieces.append(TextSpan(f"In {verdict.one_line(task.source)}\n", bold=True))
+                pieces.append(TextSpan(f"In {verdict.one_line(verdict.task_title(task))}\n", bold=True))
             pieces += _rows(task)
         self.verticalScrollBar().setValue(0)
         self.set(pieces)

@@ -106,6 +106,8 @@ def test_a_server_gets_a_dropped_pictures_pixels_upright_and_nothing_else_of_it(
 def test_both_models_on_a_host_answer_about_a_picture_from_here(host, desk, model, export, tmp_path):
     (photo := tmp_path / "photo.png").write_bytes(picture_bytes(3))
     chat = result(desk, export / LOG_NAME, host.name).prompt
+    assert chat.ask.text() == "Ask"  # the export's log does not name the original's folder
+    chat.set(desk.session.shown_record.job.model_copy(update={"model": str(model)}), host.name, takes_pictures=True)
     drop(desk, photo)
     desk.until(lambda: chat.attached.pictures)
     url = f"data:image/png;base64,{base64.b64encode(photo.read_bytes()).decode()}"
