@@ -90,11 +90,18 @@ class Bench:
         sizes = ["-c", LENGTH, "-b", LENGTH, "--chunks", chunks, "-t", self.arguments.threads]
         return [program(name), "-m", file, "-f", text, *sizes, "--offline"]
 
+    def importance_matrix(self):
+        """A build with no AVX is several times slower on experts in bfloat16, so it gets those in float32."""
+        arguments, file = self.arguments, self.reference()
+        if arguments.job == "moe":
+            file, _ = self.once("float32.gguf", lambda output: [program("llama-quantize"), file, output, "F32", 1])
+        measuring = self.over("llama-imatrix", file, arguments.calibration, WINDOWS[arguments.job][0])
+        return self.once("imatrix.gguf", lambda output: [*measuring, "--no-ppl", "-o", output])
+
     def llama_quantize(self, quant):
         """Its time is that of the importance matrix and the quantizing. The 16-bit file is given to it."""
         arguments, reference = self.arguments, self.reference()
-        measuring = self.over("llama-imatrix", reference, arguments.calibration, WINDOWS[arguments.job][0])
-        matrix, first = self.once("imatrix.gguf", lambda output: [*measuring, "--no-ppl", "-o", output])
+        matrix, first = self.importance_matrix()
         quantizing = [program("llama-quantize"), "--imatrix", matrix, reference]
         name = f"llama-quantize-{quant}.gguf"
         file, second = self.once(name, lambda output: [*quantizing, output, quant, arguments.threads], arguments.again)
