@@ -19,6 +19,8 @@ from bitlathe.core.methods.quantizers.registry import grid_quantizer
 from bitlathe.core.methods.solver import Solver
 from bitlathe.core.system.kernel_checks import self_checks
 from bitlathe.kernels import examples
+from bitlathe.kernels.codeword_examples import rounding_groups
+from bitlathe.kernels.codewords import round_groups
 from bitlathe.kernels.sweep import sweep
 
 pytest.importorskip("triton")
@@ -83,6 +85,17 @@ def test_a_tables_nearest_level_is_found_and_nan_reads_within_the_lookup(twin):
     )[0, 0]
     assert levels[:-1].equal(table[(values[:-1, None].clamp(-200, 200) - table).abs().argmin(1)])
     assert levels[-1] in table
+
+
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:All-NaN")
+@pytest.mark.parametrize("twin", [round_groups.plain, round_groups.triton], ids=["torch", "triton"])
+def test_zeros_and_nan_get_codewords_and_signs_that_can_be_stored(twin):
+    values, costs, units, table, *flags = rounding_groups(1, 8, 4, 32, 8, even=True)
+    values[..., 0], values[0, :, 1], values[0, 0, 2], units[0, 3] = 0, -1, torch.nan, torch.nan
+    values[0, :7, 1] = torch.nan
+    levels, steps = twin(values, costs, units, table, *flags)[0].T.split(8, 1)
+    assert (levels.abs()[:, None] == table).all(-1).any(-1).all() and (levels.sign().prod(1) == 1).all()
+    assert steps[0] == units[0, 0] and steps[3].isnan()
 
 
 def test_every_self_check_passes():
