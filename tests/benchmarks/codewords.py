@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("support", "llama_cpp")]
+sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in ("support", "llama_cpp"))
 
 from test_encoders import encoded_by_ggml
 
