@@ -12,9 +12,9 @@ from gguf import quants
 from torch import Tensor
 
 from bitlathe.core.formats.gguf.types import SUPER_BLOCK, BlockType
+from bitlathe.kernels.codewords import SIGN_RUN
 
 MINUS = 8
-SIGN_RUN = 8  # weights whose signs are stored together
 
 
 @cache
