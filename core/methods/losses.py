@@ -12,6 +12,9 @@ from bitlathe.core.methods.statistics import Statistics
 from bitlathe.core.system.devices import fast_dtype
 from bitlathe.core.system.shares import TILE
 from bitlathe.core.system.transfers import upload
+from bitlathe.kernels.gram import gram_products
+
+GRAM_ROWS = 384  # from so many on, a CPU measures a linear faster through XᵀX
 
 
 class Errors(NamedTuple):
@@ -56,6 +59,9 @@ class ErrorMeter:
         """
         error = result - original
         plain_error = None if plain is result else plain - original
+        if self._moments is not None and error.is_cpu and error.shape[1] >= GRAM_ROWS:
+            weights = [error, error if plain_error is None else plain_error, original]
+            return gram_products(weights, self._moments, self._held_out).abs().flatten(1)
         # A solved error cancels in H's strong directions, which only float32 resolves.
         ours = _energy(error, self._moments)
         rtn = ours if plain_error is None else _energy(plain_error, self._coarse)

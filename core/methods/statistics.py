@@ -10,6 +10,7 @@ from torch import Tensor
 from bitlathe.core.system.ranks import Ranks
 from bitlathe.core.system.transfers import upload
 from bitlathe.kernels.gram import add_gram, mirror, product
+from bitlathe.kernels.gram_int8 import add_gram_int8, suits_int8
 
 STRIDE = 3  # odd, or it would meet every sample's first token
 FEWEST_TOKENS, FEWEST_FOR_A_COLUMN = 8192, 5  # that a stride must leave
@@ -91,8 +92,7 @@ class Accumulator:
         """
         if not len(rows):
             return
-        if self.peaks is not None:
-            self.peaks[entry].clamp_min_(rows.amax(0).maximum(-rows.amin(0)))
+        given, peaks = rows, None
         self._tokens[entry] += len(rows)
         if weights is not None:
             weights = upload(weights[:, None].to(rows.dtype), rows.device)
@@ -100,7 +100,14 @@ class Accumulator:
             drift = None if drift is None else drift * weights[: len(drift)]
         some = rows[:: self._stride]
         some = rows if len(some) == len(rows) else some * math.sqrt(len(rows) / len(some))
-        add_gram(self._total[entry], some)
+        if suits_int8(some):
+            peaks = add_gram_int8(self._total[entry], some)
+        else:
+            add_gram(self._total[entry], some)
+        if self.peaks is not None:
+            if peaks is None or some is not given:
+                peaks = given.amax(0).maximum(-given.amin(0))
+            self.peaks[entry].clamp_min_(peaks)
         if drift is not None:
             halves = drift.tensor_split(2), rows[: len(drift)].tensor_split(2)
             for total, moved, inputs in zip(self._cross, *halves, strict=True):
