@@ -185,10 +185,11 @@ def tuned(threads: int) -> Iterator[None]:
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
     # This routes float32 through oneDNN, twice as fast on AMD. Only some processors
-    # then really drop bits.
+    # then really drop bits. On Intel's, MKL is a little faster.
     matmul.fp32_precision = "bf16"
     probe = torch.full((64, 64), 1 + 2**-12, device="cpu")
-    if not torch.equal(probe @ torch.eye(64, device="cpu"), probe):
+    has_fast_mkl = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+    if has_fast_mkl or not torch.equal(probe @ torch.eye(64, device="cpu"), probe):
         matmul.fp32_precision = old_precision
     _reuse_freed_memory()
     try:

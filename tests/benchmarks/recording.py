@@ -9,6 +9,8 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
+
 import bitlathe
 
 FORMATS = ("awq", "gptq", "compressed-tensors", "fp8", "fp8-channel", "fp8-block", "exl2", "int8", "nvfp4")
@@ -104,6 +106,9 @@ def main():
     models, part, destination = Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
     parts = {"all": [checks, runs], "checks": [checks], "runs": [runs], "weights": [weights]}[part]
     warnings.simplefilter("ignore")
+    torch.backends.mkldnn.enabled = (
+        False  # oneDNN and MKL add in other orders, and commits may differ in which they use
+    )
     with TemporaryDirectory() as scratch:
         os.chdir(scratch)
         record = {name: value for each in parts for name, value in each(models)}
