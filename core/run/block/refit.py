@@ -98,7 +98,8 @@ class Comparison:
     def ends_attention(self, input_: Input) -> bool:
         """Whether its reader is the last of attention, after which the rest of the block reads only the residual."""
         residual = self._residual(input_)
-        return bool(residual and residual.attention)
+        is_alone = self.network.width == self.network.architecture.config.size("hidden_size")  # no pictures' columns
+        return bool(residual and residual.attention) and is_alone
 
     def after_attention(self, input_: Input, block: nn.Module, states: States, tokens: int) -> States:
         """The residual stream there. On it, a block with its attention silenced gives what it would on `states`."""

@@ -19,7 +19,7 @@ class Divergence:
         self._generates = weights.architecture.task == "generate"
         self._head = network.head(weights) if self._generates else Readout(weights, network)
         self._at_once = max(64, LOGITS_AT_ONCE // weights.architecture.config.size("vocab_size"))
-        self._device = network.device
+        self._network, self._device = network, network.device
 
     def means(self, original: States, mixes: Sequence[States]) -> list[float]:
         """Each mix's KL for a token."""
@@ -51,4 +51,6 @@ class Divergence:
         gap = wanted - self._outputs(hidden)
         # For other outputs than tokens, it is the KL between unit Gaussians around them.
         by_token = (wanted.exp() * gap if self._generates else gap.square() / 2).sum(-1)
+        if (is_picture := self._network.picture_tokens(hidden)) is not None:  # nobody reads what these predict
+            by_token = by_token.masked_fill(is_picture[0], 0)
         return by_token.where(wanted.sum(-1).isfinite(), 0).sum()

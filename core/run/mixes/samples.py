@@ -30,7 +30,7 @@ def split_samples(samples: Sequence[Sample]) -> Parts | None:
 
 def _beginning(sample: Sample) -> Sample:
     """A picture's tokens cannot be cut."""
-    return sample if sample.pictures else Sample(sample.ids[:MEASURED_LENGTH], sample.kind)
+    return sample if sample.shown else Sample(sample.ids[:MEASURED_LENGTH], sample.kind)
 
 
 def _tokens(samples: Sequence[Sample]) -> int:

@@ -66,6 +66,7 @@ class Client(ABC):
     engine: ClassVar[str]  # the name of its Engine
     title: ClassVar[str]
     forces_tokens: ClassVar[bool] = True  # it takes logit_bias
+    one_token_options: ClassVar[dict[str, Any]] = {}  # for a chat whose log-probabilities are wanted
 
     def __init__(self, connection: Connection, model: str, listing: Mapping[str, Any]) -> None:
         """`listing` is the model's entry in /v1/models."""
@@ -93,6 +94,17 @@ class Client(ABC):
     @abstractmethod
     def likeliest(self, ids: Sequence[int]) -> Likeliest | None:
         """What follows these tokens. None if the server cannot say so here."""
+
+    def likeliest_about(self, picture: str, question: str, vocabulary: Vocabulary) -> tuple[Likeliest | None, int]:
+        """The first token of its answer about the picture in a data URL, and the prompt's length, or 0."""
+        content = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": question}]
+        body = {"model": self.model, "messages": [{"role": "user", "content": content}], "max_tokens": 1}
+        body |= {"temperature": 0, "logprobs": True, "top_logprobs": TOP, **self.one_token_options}
+        reply = self.connection.ask("/v1/chat/completions", body)
+        steps = (reply["choices"][0].get("logprobs") or {}).get("content")
+        top = steps[0]["top_logprobs"] if steps else ()
+        entries = ((each["id"] if "id" in each else vocabulary.id_of(each["token"]), each["logprob"]) for each in top)
+        return Likeliest.of(entries), int((reply.get("usage") or {}).get("prompt_tokens", 0))
 
     @abstractmethod
     def stops_at(self, ids: Sequence[int], token: int) -> bool:
