@@ -94,21 +94,21 @@ def question_and_answers(model, processor, name):
     language = model.model.text_model
     with language.register_forward_pre_hook(lambda _, _args, kwargs: given.update(kwargs), with_kwargs=True):
         outputs = model(**inputs, use_cache=True, logits_to_keep=1)
-    cache, logits = outputs.past_key_values, outputs.logits[:, -1].expand(ANSWERS, -1)
+    cache, logits = outputs.cache, outputs.logits[:, -1].expand(ANSWERS, -1)
     cache.batch_repeat_interleave(ANSWERS)
     generator, drawn = torch.Generator().manual_seed(0), []
     for _ in range(ANSWER_TOKENS):
         drawn.append(torch.multinomial(logits.softmax(-1), 1, generator=generator))
-        logits = model(input_ids=drawn[-1], past_key_values=cache, use_cache=True).logits[:, -1]
+        logits = model(input_ids=drawn[-1], cache=cache, use_cache=True).logits[:, -1]
     return given["inputs_embeds"], torch.cat(drawn, 1)
 
 
 def on_answers(language, end, embeddings, answers):
     """The last hidden states [tokens, hidden] that predict the answers, each up to its end."""
     asked = language(inputs_embeds=embeddings, use_cache=True)
-    cache = deepcopy(asked.past_key_values)
+    cache = deepcopy(asked.cache)
     cache.batch_repeat_interleave(len(answers))
-    rest = language(input_ids=answers[:, :-1], past_key_values=cache).last_hidden_state
+    rest = language(input_ids=answers[:, :-1], cache=cache).last_hidden_state
     hidden = torch.cat([asked.last_hidden_state[:, -1:].expand(len(answers), -1, -1), rest], 1)
     ends = (answers == end).long()
     return hidden[ends.cumsum(1) - ends == 0]
