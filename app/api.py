@@ -141,11 +141,10 @@ def generate(
     from bitlathe.core.evaluation.generation import generate
 
     merged = fspath(adapter) if adapter else None
-    files = [images] if isinstance(images, str | PathLike) else images
     history = [("system", system)] if system else []
     return generate(
         fspath(model),
-        [*(Picture.from_file(fspath(each)) for each in files), prompt],
+        [*map(Picture.from_file, _as_list(images)), prompt],
         max_tokens,
         history=history,
         device=device,
@@ -171,13 +170,16 @@ def serve(
         yield next(message.url for message in messages if isinstance(message, ServerReady))
 
 
-def verify(export: Location, *, host: str | None = None, **options: Any) -> dict[str, Any]:
+def verify(
+    export: Location, *, images: Sequence[Location] = (), host: str | None = None, **options: Any
+) -> dict[str, Any]:
     """What `bitlathe verify --json` prints. A disagreement raises nothing: look at `agrees`."""
     from bitlathe.app.jobs import serving
     from bitlathe.app.jobs.messages import Verify
-    from bitlathe.core.serving.options import ServerOptions, VerifyOptions
+    from bitlathe.core.serving.options import ServerOptions, VerifyOptions, data_urls
     from bitlathe.core.serving.outcome import Verification
 
+    options["pictures"] = data_urls(_as_list(images))
     own = VerifyOptions.checked(**{name: options.pop(name) for name in options.keys() & VerifyOptions.model_fields})
     request = Verify(export=fspath(export), server=ServerOptions.checked(**options), options=own, host=host)
     (outcome,) = (message for message in serving.verify(request) if isinstance(message, Verification))

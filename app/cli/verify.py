@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +13,7 @@ from bitlathe.app.cli.serve import Allow, Context, Engine, Export, Flags, Host, 
 from bitlathe.app.jobs.messages import Verify
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.events import Event, Phase
-from bitlathe.core.serving.options import START_SECONDS, TOKENS, ServerOptions, VerifyOptions
+from bitlathe.core.serving.options import START_SECONDS, TOKENS, ServerOptions, VerifyOptions, data_urls
 from bitlathe.core.serving.outcome import Verification
 from bitlathe.core.system.text import printable
 
@@ -31,6 +32,10 @@ def verify(
     tokens: Annotated[
         int, typer.Option(metavar="N", help="The longest prompt. Faults of rope scaling show only in long ones.")
     ] = TOKENS,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Also compare its answers about this picture. Repeat it for more."),
+    ] = None,
     as_is: Annotated[
         bool,
         typer.Option("--as-is", help="Take an export that you have edited as it is now, and leave its card alone."),
@@ -54,7 +59,8 @@ def verify(
     server = ServerOptions.checked(
         engine=engine, tp=tp, context=context, allow=allow or (), flags=flags or (), wait=wait
     )
-    options = VerifyOptions.checked(url=url, model=model, tokens=tokens, as_is=as_is, **settings)
+    pictures = data_urls(image or ())
+    options = VerifyOptions.checked(url=url, model=model, tokens=tokens, pictures=pictures, as_is=as_is, **settings)
     outcomes: list[Verification] = []
 
     def events() -> Iterator[Event]:

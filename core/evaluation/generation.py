@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from bitlathe.core.architecture.heads import KINDS
 from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.calibration.chat_template import Chat, TemplateFailed, apply_template
-from bitlathe.core.calibration.picture_samples import PictureSampler, Unshowable
+from bitlathe.core.calibration.picture_samples import Unshowable
 from bitlathe.core.calibration.pictures.picture import Picture
 from bitlathe.core.calibration.row_counts import RowCounts
 from bitlathe.core.calibration.tokens import Encoder
@@ -22,10 +22,10 @@ from bitlathe.core.checkpoint.opening import open_model
 from bitlathe.core.checkpoint.tokenizer.of_source import source_tokenizer
 from bitlathe.core.errors import Refused, RunFailed
 from bitlathe.core.evaluation.generation_model import Decoder
+from bitlathe.core.evaluation.seeing import own_sampler
 from bitlathe.core.events import Finding
 from bitlathe.core.network.sample import Sample
-from bitlathe.core.network.vision_encoder import VisionEncoder
-from bitlathe.core.system.devices import choose_device, fallback_findings, fast_dtype, warm_up
+from bitlathe.core.system.devices import choose_device, fallback_findings, warm_up
 from bitlathe.core.system.kernel_checks import SERVING, Fallbacks
 from bitlathe.core.system.text import find_damage
 from bitlathe.kernels.memory import out_of_memory
@@ -137,13 +137,7 @@ def _parts(content: Content) -> list[str | Picture]:
 
 
 def _with_pictures(weights: Checkpoint, encoder: Encoder, chat: Chat, device: torch.device) -> Sample:
-    vision = weights.vision()
-    if vision is None:
-        lacks = "has no projector file beside it" if weights.path.is_file() else "has no vision tower"
-        raise Refused(f"{weights.path} {lacks}, so it cannot be shown a picture. Leave the picture out.")
-    tower = VisionEncoder(vision.document, vision.processor_files, encoder.tokenizer)
-    tower.attach(vision, device, fast_dtype(device))
-    sampler = PictureSampler(encoder, lambda: tower, _context(weights.architecture), day=None)
+    sampler = own_sampler(weights, encoder, device)
     try:
         text = sampler.text(chat)
         expansion = sampler.expand(text, chat.pictures)
@@ -168,16 +162,12 @@ def _chat_ids(tokenizer: PreTrainedTokenizerBase, chat: Chat) -> list[int]:
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
-def _context(architecture: Architecture) -> int:
-    return architecture.config.size("max_position_embeddings", 1 << 20)
-
-
 def _room(architecture: Architecture, sample: Sample) -> int:
     """Return how many tokens the model can add."""
     ids = sample.ids
     if not ids or max(sample.text_ids, default=0) >= architecture.config.size("vocab_size"):
         raise Refused("The tokenizer does not fit the model's vocabulary. Copy the base model's tokenizer beside it.")
-    limit = _context(architecture)
+    limit = architecture.config.size("max_position_embeddings", 1 << 20)
     if len(ids) >= limit:
         raise Refused(f"The prompt has {len(ids)} tokens, and the model's limit is {limit}. Shorten it.")
     return limit - len(ids)

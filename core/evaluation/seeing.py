@@ -8,7 +8,9 @@ import torch
 from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.calibration.picture_samples import PictureSampler
 from bitlathe.core.calibration.tokens import Encoder
+from bitlathe.core.checkpoint.base import Checkpoint
 from bitlathe.core.checkpoint.vision import processor_files
+from bitlathe.core.errors import Refused
 from bitlathe.core.network.sample import Sample
 from bitlathe.core.network.vision_encoder import VisionEncoder
 from bitlathe.core.network.weights import Weights
@@ -22,6 +24,18 @@ def picture_sampler(model: Architecture, folder: Path, encoder: Encoder, context
         return VisionEncoder(model.document, processor_files(folder), encoder.tokenizer)
 
     return PictureSampler(encoder, load, context) if model.takes_pictures else None
+
+
+def own_sampler(weights: Checkpoint, encoder: Encoder, device: torch.device) -> PictureSampler:
+    """For prompts to one model, as a server would make them today, with that model's own tower."""
+    vision = weights.vision()
+    if vision is None:
+        lacks = "has no projector file of bitlathe's beside it" if weights.path.is_file() else "has no vision tower"
+        raise Refused(f"{weights.path} {lacks}, so it cannot be shown a picture. Leave the picture out.")
+    tower = VisionEncoder(vision.document, vision.processor_files, encoder.tokenizer)
+    tower.attach(vision, device, fast_dtype(device))
+    context = weights.architecture.config.size("max_position_embeddings", 1 << 20)
+    return PictureSampler(encoder, lambda: tower, context, day=None)
 
 
 def encoders_of(samples: Iterable[Sample]) -> set[VisionEncoder]:

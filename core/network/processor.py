@@ -19,6 +19,7 @@ from transformers.utils import is_torchvision_available
 from bitlathe.core.errors import Refused
 
 PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
+TOKENIZER = "tokenizer_config.json"
 TYPE_NAMES = ("mm_token_type_ids", "token_type_ids")
 _SAME_FOR_PICTURES = {"SmolVLMProcessor": "Idefics3Processor"}  # the first needs another package, for its videos
 _COPY_FILES = f"Copy the base model's {IMAGE_PROCESSOR} and {PROCESSOR} beside it."
@@ -41,6 +42,8 @@ class Processor:
             parts = dict.fromkeys(kind.get_attributes()) | {"image_processor": images}
             parts |= {"video_processor": images} if "video_processor" in parts else {}
             parts["tokenizer"] = deepcopy(tokenizer)  # some processors add tokens
+            if isinstance(named := files.get(TOKENIZER, {}).get("extra_special_tokens"), dict):  # a GGUF's lacks them
+                parts["tokenizer"]._set_model_specific_special_tokens(named)
             accepted = inspect.signature(kind.__init__).parameters.keys() - {"self", "kwargs", "audio_tokenizer"}
             lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
             self._processor = lenient(**{key: value for key, value in settings.items() if key in accepted} | parts)

@@ -6,7 +6,7 @@ from bitlathe.core.events import Record
 from bitlathe.core.planning.measured_speeds import MeasuredSpeed
 
 JSON_VERSION = 1
-CheckName = Literal["token ids", "chat template", "stopping", "log-probabilities", "files"]
+CheckName = Literal["token ids", "chat template", "stopping", "log-probabilities", "pictures", "files"]
 
 
 class CheckResult(Record):

@@ -47,6 +47,11 @@ class Reference:
 
 def compute_reference(weights: Checkpoint, probes: Probes) -> Generator[Phase, None, Reference]:
     groups = probes.openings, [probes.long], [probes.quiz] if probes.quiz else []
+    return Reference(probes, *(yield from predict(weights, groups)))
+
+
+def predict(weights: Checkpoint, groups: Sequence[Sequence[Sample]]) -> Generator[Phase, None, list[list[Prediction]]]:
+    """For each group, those at all its samples' scored positions."""
     text = ScoringText.of("general", (sample for group in groups for sample in group))
     check_vocabulary(weights.architecture, text.samples)
     with explained("try again."), tuned(default_threads()), TemporaryDirectory(prefix="bitlathe-") as scratch:
@@ -56,7 +61,7 @@ def compute_reference(weights: Checkpoint, probes: Probes) -> Generator[Phase, N
         raise RunFailed("The export gives NaN logits in our own pass. Its weights are damaged; do not serve it.")
     rows = zip(exact, rounded, strict=True)
     predicted = {id(sample): list(_predictions(sample, rows)) for sample in text.samples}
-    return Reference(probes, *([each for sample in group for each in predicted[id(sample)]] for group in groups))
+    return [[each for sample in group for each in predicted[id(sample)]] for group in groups]
 
 
 def _predictions(sample: Sample, rows: Iterator[tuple[Tensor, Tensor]]) -> Iterator[Prediction]:

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -23,6 +23,7 @@ from bitlathe.core.serving.connection import Connection, Unanswered, checked_url
 from bitlathe.core.serving.launch import Served, find_export, plan_launch
 from bitlathe.core.serving.options import ServerOptions, VerifyOptions
 from bitlathe.core.serving.outcome import Verification
+from bitlathe.core.serving.pictures import PictureProbe, check_pictures, predict_for_pictures
 from bitlathe.core.serving.probes import Probes
 from bitlathe.core.serving.programs import api_key
 from bitlathe.core.serving.reference import Reference, compute_reference
@@ -64,6 +65,7 @@ def verify(
     if length < 2 * len(COUNTING):
         raise Refused(f"A context of {length + SPARE_TOKENS} tokens is too short to verify. Serve with 64 or more.")
     probes = Probes(source_tokenizer(served.path, None, options.trust_tokenizer_code), length)
+    pictures = (yield from predict_for_pictures(weights, probes, options.pictures)) if options.pictures else []
     reference = yield from compute_reference(weights, probes)
     with ExitStack() as stack:
         if launch:
@@ -73,7 +75,8 @@ def verify(
             client = client_for(process.connection, options.model, served.names)
         assert client
         try:
-            outcome = yield from question(client, reference, isinstance(weights, Export) and weights.rounds_activations)
+            rounds_activations = isinstance(weights, Export) and weights.rounds_activations
+            outcome = yield from question(client, reference, rounds_activations, pictures)
         except Unanswered:
             if launch:
                 process.check_alive(1)
@@ -90,7 +93,7 @@ def verify(
 
 
 def question(
-    client: Client, reference: Reference, rounds_activations: bool = False
+    client: Client, reference: Reference, rounds_activations: bool = False, pictures: Sequence[PictureProbe] = ()
 ) -> Generator[Phase, None, Verification]:
     probes = reference.probes
 
@@ -105,6 +108,9 @@ def question(
         yield asking("log-probabilities")
         whole, short, long = checks.measure_distances(client, reference)
         results.append(checks.check_logprobs(whole, short, long, rounds_activations))
+        if pictures:
+            yield asking("the pictures")
+            results.append(check_pictures(client, probes, pictures))
         yield asking("its speed")
         prompt = probes.encode(COUNTING)
         room = (client.context() or probes.length) - SPARE_TOKENS - len(prompt)

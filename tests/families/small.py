@@ -88,7 +88,10 @@ def write_model(model_type, folder, changes, store, outer=None):
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
         config = small_config(ALIASES.get(model_type, model_type), **changes)
-        config.update(outer or {})
+        outer = dict(outer or {})
+        if tower := outer.pop("vision_config", None):
+            config.vision_config.update(tower)
+        config.update(outer)
         model = model_class(model_type)._from_config(config)
         _roughen(model)
         model.save_pretrained(folder)

@@ -24,7 +24,7 @@ TEMPLATE = (
 FIRST_FREE_TOKEN = 490  # config.json's own marks lie above it
 
 
-def _family(images, mark="<image>", tokens=(), processor=None, config=None, text=None, **named):
+def family_of(images, mark="<image>", tokens=(), processor=None, config=None, text=None, **named):
     """`named` are the tokenizer's attributes, and `tokens` those that only the processor names."""
     return {
         "images": images,
@@ -41,7 +41,7 @@ def _qwen(patch, kind="Qwen2VLImageProcessor", **more):
     size = {"shortest_edge": (2 * patch) ** 2, "longest_edge": 16 * (2 * patch) ** 2}
     images = {"image_processor_type": kind, "patch_size": patch, "size": size} | more
     marks = {"vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"}
-    return _family(images, "<|vision_start|><image><|vision_end|>", **marks)
+    return family_of(images, "<|vision_start|><image><|vision_end|>", **marks)
 
 
 def _glm(kind="Glm4vImageProcessor", **more):
@@ -58,63 +58,66 @@ def _square(side):
 _CLIP = {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}
 _LLAVA = {"patch_size": 14, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
 _PINS = {"image_grid_pinpoints": [[56, 112], [112, 56]]}
-_NEXT = _family(_CLIP | _PINS, processor=_LLAVA, config=_PINS)
+_NEXT = family_of(_CLIP | _PINS, processor=_LLAVA, config=_PINS)
 _WIDE_PINS = {"image_grid_pinpoints": [[384, 384]]}
 _TILES = {"size": {"longest_edge": 448}, "max_image_size": {"longest_edge": 224}}
 _TILE_TOKENS = ("<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
 _TILE_TOKENS += tuple(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7))
-_IDEFICS = _family(_TILES, tokens=_TILE_TOKENS, processor={"image_seq_len": 1}, config={"scale_factor": 7})
+_IDEFICS = family_of(_TILES, tokens=_TILE_TOKENS, processor={"image_seq_len": 1}, config={"scale_factor": 7})
 _PIXTRAL = {"size": {"longest_edge": 112}, "patch_size": 14}
 _MERGED = {"patch_size": 14, "spatial_merge_size": 2}
 _GEMMA = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
 _GEMMA4 = _GEMMA | {"audio_token": "<audio>", "boa_token": "<start_of_audio>", "eoa_token": "<end_of_audio>"}
 _BRACKETS = [f"{name}_{side}" for name in ("image", "image_id", "slice") for side in ("start", "end")]
-_MINICPM = _family(
+_MINICPM = family_of(
     {"scale_resolution": 128, "patch_size": 16},
     config={"image_token_id": 511, "video_token_id": 510},
     **{f"{name}_token": f"<{name}>" for name in _BRACKETS},
 )
-_SEES_BOTH_WAYS = {"use_bidirectional_attention": "vision"}
+SEES_BOTH_WAYS = {"use_bidirectional_attention": "vision"}
 
 FAMILIES = {
     "cohere_compass": _qwen(16, "CohereCompassImageProcessor")
-    | {"mark": "<|IMAGE_PAD|>", "named": {"image_token": "<|IMAGE_PAD|>", "video_token": "<|VIDEO_PAD|>"}},
+    | {"mark": "<|IMAGE_PAD|>", "named": {"image_token": "<|IMAGE_PAD|>", "video_token": "<|VIDEO_PAD|>"}}
+    | {"config": {"vision_config": {"out_hidden_size": 512}}},
     "cosmos3_edge": _qwen(16, "Cosmos3EdgeImageProcessor"),
     "exaone4_5": _qwen(14),
-    "gemma3": _family(
+    "gemma3": family_of(
         _square(224),
         "<start_of_image>",
         processor={"image_seq_length": 49},
         config={"mm_tokens_per_image": 49},
         **_GEMMA,
     ),
-    "gemma4": _family({"max_soft_tokens": 70}, text=_SEES_BOTH_WAYS, tokens=("<|video|>",), **_GEMMA4),
+    "gemma4": family_of({"max_soft_tokens": 70}, text=SEES_BOTH_WAYS, tokens=("<|video|>",), **_GEMMA4),
     "glm4v": _glm(),
     "glm4v_moe": _glm(),
     "glm5_next": _glm("Glm5NextImageProcessor"),
     "glm_ocr": _glm() | {"processor": {"processor_class": "Glm46VProcessor"}},
     "idefics3": _IDEFICS,
-    "internvl": _family(
+    "internvl": family_of(
         _square(448) | {"max_patches": 1},
         context_image_token="<image>",
         start_image_token="<img>",
         end_image_token="</img>",
     ),
     "lfm3_vl": _qwen(16),
-    "lighton_ocr": _family(_PIXTRAL, processor=_MERGED, image_break_token="[IMG_BREAK]", image_end_token="[IMG_END]"),
-    "llava": _family(_CLIP, processor=_LLAVA),
+    "lighton_ocr": family_of(_PIXTRAL, processor=_MERGED, image_break_token="[IMG_BREAK]", image_end_token="[IMG_END]"),
+    "llava": family_of(_CLIP, processor=_LLAVA),
     "llava_next": _NEXT,
     "llava_next_video": _NEXT,
-    "llava_onevision": _family(
+    "llava_onevision": family_of(
         _square(384) | _WIDE_PINS,
         processor={"num_image_tokens": 729, "vision_feature_select_strategy": "full"},
         config=_WIDE_PINS,
     ),
     "minicpmv4_6": _MINICPM,
     "minicpmv4_7": _MINICPM,
-    "mistral3": _family(_PIXTRAL, tokens=("[IMG_BREAK]", "[IMG_END]"), processor=_MERGED | {"image_token": "<image>"}),
+    "mistral3": family_of(
+        _PIXTRAL, tokens=("[IMG_BREAK]", "[IMG_END]"), processor=_MERGED | {"image_token": "<image>"}
+    ),
     "paddleocr_vl": _qwen(14, "PaddleOCRVLImageProcessor"),
-    "paligemma": _family(_square(224) | {"image_seq_length": 256}, mark=None),
+    "paligemma": family_of(_square(224) | {"image_seq_length": 256}, mark=None),
     "qwen2_5_vl": _qwen(14),
     "qwen2_vl": _qwen(14),
     "qwen3_5": _qwen(16),

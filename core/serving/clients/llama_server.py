@@ -13,6 +13,7 @@ ONLY_A_LETTER = {"logit_bias": [["a", 1e9]]}
 
 class LlamaServerClient(Client):
     engine, title = "llama.cpp", "llama.cpp"
+    one_token_options = ONLY_A_LETTER | {"cache_prompt": False}
     _writes_text = True
     _cached: Sequence[int] = ()  # the last prompt, and the slot that holds it
     _slot = -1

@@ -1,16 +1,25 @@
 """Samples with pictures go through the blocks one at a time as they do through transformers' whole model."""
 
+import json
+import re
+from pathlib import Path
+
 import pytest
+import stand_in_processors
 import torch
+from runs import edit_weights
 from small import model_class
 from streamed import gap
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from vision_models import FAMILIES, picture, sampler_for, seeing_model, two_pictures
 
 from bitlathe.core.calibration.chat_template import Chat
 from bitlathe.core.checkpoint.sources.source import Source
+from bitlathe.core.errors import Refused
 from bitlathe.core.evaluation.generation_model import Decoder
 from bitlathe.core.evaluation.tasks.batch_decoder import BatchDecoder
 from bitlathe.core.evaluation.tasks.task import Prompt, Spelling
+from bitlathe.core.network import vision_encoder
 from bitlathe.core.network.networks import network_for
 from bitlathe.core.network.sample import Sample, vision_document
 from bitlathe.core.network.states import advanced, embedded
@@ -45,10 +54,12 @@ def own_inputs(sampler, chat):
     return {name: each[:, :-1] if name in cut else each for name, each in inputs.items() if name != "labels"}
 
 
-@pytest.mark.parametrize("model_type", families(FAMILIES))
+@pytest.mark.parametrize("model_type", families([*FAMILIES, *stand_in_processors.FAMILIES]))
 @torch.no_grad()
-def test_logits_with_two_pictures_equal_transformers_own(model_type, tmp_path):
-    source = Source(seeing_model(model_type, tmp_path / "model"))
+def test_logits_with_two_pictures_equal_transformers_own(model_type, tmp_path, monkeypatch):
+    if family := stand_in_processors.FAMILIES.get(model_type):
+        monkeypatch.setattr(vision_encoder, "Processor", stand_in_processors.StandInProcessor)
+    source = Source(seeing_model(model_type, tmp_path / "model", family))
     sampler, chat = sampler_for(source, CPU, torch.float32), two_pictures()
     sample = sampler.sample(chat, 512)
     inputs = own_inputs(sampler, chat)
@@ -89,3 +100,21 @@ def test_a_padded_batch_answers_as_transformers_does_for_each_prompt_alone(model
     for _, ended in BatchDecoder(source, CPU, list(expected)).answers(list(expected), Spelling(str, frozenset())):
         answers |= ended
     assert answers == expected
+
+
+def test_every_verified_vision_family_is_tested():
+    lines = (Path(__file__).parents[3] / "docs/families.md").read_text(encoding="utf-8").splitlines()
+    verified = set(re.findall(r"`([\w-]+)`", next(line for line in lines if line.startswith("`afmoe`"))))
+    assert verified & MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() == {*FAMILIES, *stand_in_processors.FAMILIES}
+
+
+def test_a_tower_that_lacks_a_tensor_is_refused_and_no_repositorys_processor_runs(tmp_path):
+    folder = seeing_model("llava", tmp_path)
+    edit_weights(folder, lambda tensors: tensors.pop(next(name for name in tensors if "linear_1.bias" in name)))
+    (folder / "own.py").write_text("raise SystemExit")
+    settings = json.loads((folder / "processor_config.json").read_text())
+    settings |= {"processor_class": "OwnProcessor", "auto_map": {"AutoProcessor": "own.OwnProcessor"}}
+    (folder / "processor_config.json").write_text(json.dumps(settings))
+    shown = sampler_for(Source(folder), CPU, torch.float32).sample(two_pictures(), 8).shown
+    with pytest.raises(Refused, match=r"tower is incomplete or quantized: it lacks .*linear_1\.bias"):
+        shown.encoder.features(shown)
