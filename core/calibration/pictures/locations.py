@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, Protocol
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from bitlathe.core.calibration.pictures.decoding import MAX_BYTES, TOO_LARGE, Undecodable
@@ -88,8 +89,9 @@ def _spellings(path: str) -> Iterator[str]:
         yield unquote(path)
     yield path
     path = path.strip().replace("\\", "/")
-    yield path
-    yield posixpath.join("images", path)
+    for folder in ("", "images"):
+        for form in (path, normalize("NFC", path), normalize("NFD", path)):  # a Mac may split a name's accents off
+            yield posixpath.join(folder, form)
 
 
 def _not_sent() -> bytes:

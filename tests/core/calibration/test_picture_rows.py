@@ -109,12 +109,12 @@ def test_rows_as_people_keep_them(row, see, file):
 
 
 def test_pictures_go_where_they_are_marked(see, file, tmp_path):
-    file("data/images/bare", numbered(3))
+    file("data/images/cafe\u0301", numbered(3))
     absolute = tmp_path / "data/2.png"
     rows = [
         llava("Is <image> like\n<image>?", images=["1.png", str(absolute)]),
         llava(f"{ASKED}\n<image>", image=absolute.as_uri()),
-        llava("<image>", image="bare"),
+        llava("<image>", image="caf\xe9"),
         {"text": "Before <image> after", "image": "1.png"},
     ]
     assert [turns(each)[0] for each in see(file("data/rows.json", json.dumps(rows))).with_pictures] == [
