@@ -414,6 +414,19 @@ _MACHINE = (
 
 
 _DATA = (
+    FindingKind(
+        "samples-grown",
+        "a large model gets more samples",
+        "It names any text that is downloaded for them.",
+        remedy="`--samples` overrules it.",
+        public=True,
+    ),
+    FindingKind(
+        "starter-only",
+        "the text for a large model could not be fetched",
+        "The run goes on with the starter text, and the export is less close than it could be.",
+        remedy="Run with the Hub in reach, or give `--calibration`.",
+    ),
     FindingKind("calibration-bad-rows", "unreadable rows were left out"),
     FindingKind("calibration-blank-rows", "empty rows were left out"),
     FindingKind(

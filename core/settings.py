@@ -55,6 +55,7 @@ Quant = Literal[
 _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*([kmgt])(ib|b|)\s*", re.IGNORECASE)
 _MEMORY = re.compile(r"\s*([0-9]{1,7}(?:\.[0-9]{1,9})?)\s*(?:([mg])i?b?)?\s*", re.IGNORECASE)
 _BYTE_SIZE = TypeAdapter(ByteSize)
+USUAL_SAMPLES = 128
 _GGUF_ENGINES = ("llama.cpp", "ollama")  # they read nothing else, so naming one chooses the format
 
 
@@ -360,14 +361,15 @@ class Sampling(Settings):
         ),
     ] = ()
     samples: Annotated[
-        int,
+        int | None,
         Setting(
             "Samples",
             "sampling",
             "fixed",
-            "How many pieces of text to run. More take longer and are steadier.",
+            "How many pieces of text to run. More take longer and are steadier; by default 128 or more, by the model.",
+            hint="By the model",
         ),
-    ] = Field(128, ge=1, le=1_000_000)
+    ] = Field(None, ge=1, le=1_000_000)
     seq_len: Annotated[
         int,
         Setting("Sample length", "sampling", "fixed", "The most tokens in one sample.", "L"),
@@ -450,6 +452,11 @@ class Sampling(Settings):
             "Run the Python code that came with the model's tokenizer.",
         ),
     ] = False
+
+    @property
+    def sample_count(self) -> int:
+        """A run settles `samples` for its model first. See planning/sample_count.py."""
+        return self.samples or USUAL_SAMPLES
 
 
 class Job(Target, Sampling):

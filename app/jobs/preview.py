@@ -16,6 +16,7 @@ from bitlathe.core.checkpoint.origin import find_origin
 from bitlathe.core.checkpoint.tokenizer.of_source import source_tokenizer
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Phase
+from bitlathe.core.planning.sample_count import needs_extended, sample_count
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -26,11 +27,14 @@ TOKENS, CHARACTERS, THUMBNAILS = 4096, 16_000, 8  # of one sample
 
 def preview(request: Preview, send: Callable[[Message], None], tell: Callable[[Phase], None]) -> None:
     origin = completed(find_origin(request.model, request.revision, request.adapter))
-    context, takes_pictures = request.sampling.seq_len, False
+    sampling = request.sampling
+    context, takes_pictures = sampling.seq_len, False
     with suppress(Refused):  # inspecting the model says why; its samples can still be shown
         architecture = origin.survey().architecture
-        context, takes_pictures = context_length(architecture, request.sampling), architecture.takes_pictures
-    sampling, shortened = cut_to_context(request.sampling, context)
+        context, takes_pictures = context_length(architecture, sampling), architecture.takes_pictures
+        if not needs_extended(architecture, sampling):  # only a run fetches that
+            sampling = sampling.model_copy(update={"samples": sample_count(architecture, sampling)})
+    sampling, shortened = cut_to_context(sampling, context)
     folder = fetch_tokenizer(origin.model, origin.fetched_at)
     tokenizer = source_tokenizer(folder, origin.adapter, sampling.trust_tokenizer_code)
     if request.scoring:

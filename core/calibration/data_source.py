@@ -71,7 +71,7 @@ class DataSource:
 
     def rows(self) -> Iterator[PlacedRow]:
         if not is_local(self.name):
-            limit = max(HUB_ROWS, 10 * self.sampling.samples)
+            limit = max(HUB_ROWS, 10 * self.sampling.sample_count)
             yield from self._placed(self.name, "row", read_hub(self.name, limit), OnHub(repository_of(self.name)))
             return
         passage_chars = CHARS_PER_TOKEN * max(self.sampling.seq_len, 32)

@@ -78,7 +78,7 @@ def draw(contents: Iterator[Content], sampling: Sampling, encoder: Encoder, unus
         yield from _consecutive(contents, sampling, encoder, unused)
         return
     order = random.Random(sampling.seed) if sampling.shuffle else None
-    spare = _SpareRows(SPARE_ROWS * sampling.samples if sampling.skip_bad_rows else 0)
+    spare = _SpareRows(SPARE_ROWS * sampling.sample_count if sampling.skip_bad_rows else 0)
     rows = _reservoir(contents, sampling, order, unused, spare)
     running_text = _running_text(rows, sampling, encoder, order)
     streams = []
@@ -113,7 +113,7 @@ def _consecutive(
     for part in parts:
         beginning.append(part)
         if not part.isspace():
-            ids = encoder.stream(chain(beginning, parts), sampling.samples * sampling.seq_len)
+            ids = encoder.stream(chain(beginning, parts), sampling.sample_count * sampling.seq_len)
             yield from map(Window, windows(ids, sampling.seq_len))
             break
     yield from draw(chain(first_row, contents), sampling, encoder, unused)
@@ -128,7 +128,7 @@ def _reservoir(
         if isinstance(content, TextPassage) and content.text.isspace():
             continue
         rank = order.random() if order else -place
-        is_full = len(heap) == sampling.samples
+        is_full = len(heap) == sampling.sample_count
         unused.offer(rank, content)
         if is_full and rank <= heap[0].rank:
             if sampling.skip_bad_rows:
@@ -147,10 +147,10 @@ def _reservoir(
 def _usable_part(content: Content, sampling: Sampling, enough_rows: bool) -> Content:
     """Cut off what no sample can reach. Once there are rows enough, each gives one sample."""
     if isinstance(content, str):
-        samples = 4 if enough_rows else sampling.samples + 4
+        samples = 4 if enough_rows else sampling.sample_count + 4
         return content[: CHARS_PER_TOKEN * (sampling.seq_len + 64) * samples]
     if isinstance(content, TokenIds):
-        return TokenIds(content.ids[: sampling.seq_len * (sampling.samples + 1)])
+        return TokenIds(content.ids[: sampling.seq_len * (sampling.sample_count + 1)])
     return content
 
 

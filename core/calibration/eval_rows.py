@@ -8,6 +8,7 @@ from functools import partial
 
 from bitlathe.core.calibration.columns import ColumnNeeded, Row
 from bitlathe.core.calibration.data_source import DataSource, PlacedRow, only_pictures
+from bitlathe.core.calibration.extended import names_extended
 from bitlathe.core.calibration.picture_references import PictureFinder
 from bitlathe.core.calibration.pictures.decoding import is_picture_name
 from bitlathe.core.calibration.pictures.picture import BadPicture
@@ -163,6 +164,8 @@ def _placed(name: str, sampling: Sampling, counts: RowCounts, vocabulary: int, p
     if names_starter(name):
         yield from (PlacedRow("", None, content) for content in starter_rows("scoring"))
         return
+    if names_extended(name):
+        raise Refused("The extended text serves only to calibrate. Give --eval-data rows of your own.", "eval_data")
     try:
         for row in QuestionSource(name, sampling, counts, vocabulary, pictures=pictures).rows():
             if not (isinstance(row.content, TextPassage) and row.content.text.isspace()):

@@ -11,6 +11,7 @@ from bitlathe.core.calibration.pictures.picture import BadPicture
 from bitlathe.core.calibration.turns import PICTURES
 from bitlathe.core.events import Finding, Severity
 from bitlathe.core.settings import Sampling
+from bitlathe.core.system.locations import EXTENDED
 
 FEW_TOKENS = 4096  # about one for each column of a 7B model's weights
 FEWEST_TOKENS = 100  # fewer are a mistake, such as the wrong file
@@ -111,12 +112,15 @@ class RowCounts:
                 f"and {self.cut} were cut to {sampling.seq_len} tokens."
             )
             yield _finding("long-rows", "info", "seq_len", message)
-        if samples < sampling.samples:
-            message = f"The data gave {samples} of the {sampling.samples} samples asked for; text is never repeated."
-            yield _finding("few-samples", "warning", "samples", message, "Add data, or ask for fewer samples.")
+        if samples < (asked := sampling.sample_count):
+            message = f"The data gave {samples} of the {asked} samples asked for; text is never repeated."
+            advice = "Add data, or ask for fewer samples."
+            if not sampling.calibration:
+                advice += f" --calibration {EXTENDED} goes on from the starter text with more from the Hub."
+            yield _finding("few-samples", "warning", "samples", message, advice)
         if tokens < FEW_TOKENS:
             message = f"Calibration has only {tokens} tokens, so the result may be no better than plain rounding."
-            advice = "Give more text, or more and longer samples; the default is 65,536 tokens."
+            advice = "Give more text, or more and longer samples; the default is at least 65,536 tokens."
             severity: Severity = "error" if tokens < FEWEST_TOKENS else "warning"
             yield _finding("few-tokens", severity, "calibration", message, advice)
 

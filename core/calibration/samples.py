@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from bitlathe.core.calibration.chat_template import Chat
 from bitlathe.core.calibration.data_source import DataSource, OnProgress, only_pictures
 from bitlathe.core.calibration.drawing import Window, draw, take_turns
+from bitlathe.core.calibration.extended import fetch_extended, names_extended
 from bitlathe.core.calibration.picture_marks import is_bare
 from bitlathe.core.calibration.pictures.decoding import is_picture_name
 from bitlathe.core.calibration.records import Content, TokenIds
@@ -82,7 +83,7 @@ def draw_samples(
         counts.added_starter = True
         sources.append(_SourceWindows(STARTER, sampling.model_copy(update={"calibration": ()}), encoder))
         streams.append(sources[-1].start())
-    taken = list(islice(take_turns(streams), sampling.samples))
+    taken = list(islice(take_turns(streams), sampling.sample_count))
     ids = [window.ids for window in taken if not window.with_pictures]
     with_pictures = [window.with_pictures for window in taken if window.with_pictures]
     tokens = sum(map(len, ids)) + PICTURE_TOKENS * sum(len(chat.pictures) for chat in with_pictures)
@@ -166,11 +167,14 @@ class _SourceWindows:
         self._unused = UnusedRows(partial(self._counts.bad_picture, sampling=sampling))
         self._windows: Iterator[Window]
         self._contents: Iterator[Content] | None = None
-        if not sampling.calibration or names_starter(name):
+        if not sampling.calibration or names_starter(name) or names_extended(name):
             order = random.Random(sampling.seed) if sampling.shuffle else None
             samples = starter_samples("calibration", encoder, sampling.seq_len, order)
             self._counts.read += len(samples)
             self._windows = map(Window, samples)
+            if names_extended(name):
+                self._windows = chain(self._windows, _extended_windows(sampling, encoder))
+                self._contents = iter(())  # its further windows are held out
         else:
             source = DataSource(name, sampling, self._counts, len(encoder.tokenizer), progress, pictures)
             self._contents = self._noting_text(source.contents()) if source.pictures else source.contents()
@@ -218,6 +222,27 @@ class _SourceWindows:
     def _take(self, window: Window) -> Window:
         self.taken[window.row].append(window)
         return window
+
+
+def _extended_windows(sampling: Sampling, encoder: Encoder) -> Iterator[Window]:
+    """Return windows of the pinned files in turn. Their rows are not the user's, so no finding tells of them."""
+    plain = Sampling.checked(
+        samples=sampling.sample_count + MOST_ROWS,
+        seq_len=sampling.seq_len,
+        seed=sampling.seed,
+        shuffle=sampling.shuffle,
+        encoding="utf-8",
+        skip_bad_rows=True,
+    )
+    quiet = Encoder(encoder.tokenizer, RowCounts(), encoder.chat_template)
+    fewest = 4 * min(sampling.seq_len, 512)  # characters: most web pages would fill only part of a sample
+
+    def windows(path: Path) -> Iterator[Window]:
+        contents = DataSource(str(path), plain, quiet.counts, len(quiet.tokenizer)).contents()
+        long = (each for each in contents if len(each.plain_text() if isinstance(each, Chat) else each) >= fewest)
+        return (Window(window.ids) for window in draw(long, plain, quiet, UnusedRows()))
+
+    return take_turns([windows(path) for path in fetch_extended()])
 
 
 def _count_rows(sources: list[_SourceWindows], counts: RowCounts) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from bitlathe.core import __version__
+from bitlathe.core.calibration import extended
 from bitlathe.core.checkpoint.credits import Credit
 from bitlathe.core.checkpoint.files.model_card import CARD, card_text
 from bitlathe.core.engines.units import Place
@@ -18,7 +19,7 @@ from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.transformers_loader import TRIED_WITH, TransformersVerdict, loading_in_transformers
 from bitlathe.core.settings import Job
 from bitlathe.core.system.disk import write_atomically
-from bitlathe.core.system.locations import DATASET_PRESETS, STARTER
+from bitlathe.core.system.locations import DATASET_PRESETS, EXTENDED, STARTER
 from bitlathe.core.system.text import printable
 
 _OPENING = re.compile(r"\A((?:\s*---\s*\n(?s:.*?)^---[^\n]*)?(?:\s*# .*)?)", re.MULTILINE)  # front matter and title
@@ -151,10 +152,12 @@ def _calibration(job: Job) -> str:
     for source in job.calibration or (STARTER,):
         if source == STARTER:
             kinds.append("bitlathe's starter text")
+        elif source == EXTENDED:
+            kinds += ["bitlathe's starter text", *(_code(file.repository) for file in extended.FILES)]
         else:
             kinds.append(_code(source) if source in DATASET_PRESETS else "the maker's own choice of data")
     order = f"seed {job.seed}" if job.shuffle else "in order"
-    return f"{', '.join(dict.fromkeys(kinds))}; up to {job.samples} samples of {job.seq_len} tokens, {order}"
+    return f"{', '.join(dict.fromkeys(kinds))}; up to {job.sample_count} samples of {job.seq_len} tokens, {order}"
 
 
 def _settings(plan: Plan, job: Job) -> dict[str, str]:

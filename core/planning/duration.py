@@ -7,6 +7,7 @@ docs/benchmarks.md; tests/benchmarks/run_time.py compares them with a run.
 from bitlathe.core.architecture.description import Block
 from bitlathe.core.planning.estimate import MEASURED_TOKENS, compares_mixes
 from bitlathe.core.planning.plan import Plan
+from bitlathe.core.planning.sample_count import sample_count
 from bitlathe.core.settings import Job
 
 CALIBRATING = 1.8  # forward passes over the samples
@@ -37,7 +38,7 @@ def _operations(plan: Plan, job: Job) -> float:
     total = 0.0
     solving = SOLVING * sum(linear.parameters * linear.columns for linear in linears)
     if recipe.calibrated:
-        total += CALIBRATING * forward * job.samples * job.seq_len
+        total += CALIBRATING * forward * sample_count(plan.source, job) * job.seq_len
         total += solving
     if method.refits:
         total *= REFITTING

@@ -11,6 +11,7 @@ from bitlathe.core.methods.catalog import SAMPLES_FOR_A_MADE_UP
 from bitlathe.core.planning.footprint import FLOAT32
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.recipe import worker_count
+from bitlathe.core.planning.sample_count import sample_count, sampling_of
 from bitlathe.core.settings import Job, Sampling
 from bitlathe.core.system.disk import describe_bytes
 from bitlathe.core.system.shares import CPU_SOLVE_BYTES, GPU_SOLVE, READ_AHEAD, RESIDENT_EXPERTS, TILE, pinned_bytes
@@ -97,7 +98,7 @@ def compares_mixes(plan: Plan) -> bool:
     return (
         plan.recipe.fitted
         and is_wanted
-        and sampling.samples * min(sampling.seq_len, MEASURED_LENGTH) >= COMPARED_TOKENS
+        and sample_count(plan.source, sampling) * min(sampling.seq_len, MEASURED_LENGTH) >= COMPARED_TOKENS
     )
 
 
@@ -180,7 +181,8 @@ def _disk(plan: Plan, tokens: int | None) -> int:
     sampling, architecture = _sampling(plan), plan.architecture
     refits = plan.recipe.method.refits
     if tokens is None:
-        samples = sampling.samples + (sampling.samples // SAMPLES_FOR_A_MADE_UP if refits else 0)
+        samples = sample_count(plan.source, sampling)
+        samples += samples // SAMPLES_FOR_A_MADE_UP if refits else 0
         tokens = samples * sampling.seq_len if plan.recipe.calibrated else 0
     width = architecture.state_width(sampling.seq_len)
 
@@ -204,7 +206,7 @@ def _disk(plan: Plan, tokens: int | None) -> int:
 
 
 def _sampling(plan: Plan) -> Sampling:
-    return plan.target if isinstance(plan.target, Sampling) else Sampling.checked()
+    return sampling_of(plan.target)
 
 
 def _kinds(plan: Plan) -> list[Block]:

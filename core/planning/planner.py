@@ -16,6 +16,7 @@ from bitlathe.core.planning.findings import explain
 from bitlathe.core.planning.fixes import find_fixes
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.recipe import Recipe
+from bitlathe.core.planning.sample_count import growth_notes
 from bitlathe.core.planning.search import Layout, LayoutSearch
 from bitlathe.core.planning.sizes import with_budget
 from bitlathe.core.planning.skips import match_skips
@@ -42,6 +43,7 @@ def make_plan(architecture: Architecture, target: Target, headers: Headers | Non
     fixes = find_fixes(search, target, other_bytes)
     findings += explain(search.unfixed(target), chosen, fixes, other_bytes)
     findings += _notes(recipe)
+    findings += growth_notes(architecture, recipe)
     findings += chosen.server.scheme.container.findings(architecture)
     findings += listed_findings(chosen, recipe)
     findings += _unrounded(chosen.verdicts, recipe)

@@ -15,11 +15,11 @@ from bitlathe.core.errors import Refused
 from bitlathe.core.planning.recipe import NAMED, Recipe
 from bitlathe.core.project.hosts import checked_host, host_path
 from bitlathe.core.project.toml_text import read_toml, write_toml
-from bitlathe.core.settings import PATH_SETTINGS, SETTINGS, Job, kinds, listed_values
+from bitlathe.core.settings import PATH_SETTINGS, SETTINGS, USUAL_SAMPLES, Job, kinds, listed_values
 from bitlathe.core.system.locations import could_be_hub_id, could_be_named_data, is_local
 from bitlathe.core.system.text import printable
 
-VERSION = 1
+VERSION = 2
 SUFFIX = ".bitlathe"
 _LISTS = ("runs", *(name for name in SETTINGS if tuple in kinds(name)))
 _CHOICES = (*NAMED, *filter(listed_values, SETTINGS))
@@ -70,9 +70,11 @@ def save_project(project: Project, path: Path) -> None:
         spelt = {_setting_name(key): key for key in document}
         after = _written(project, folder)
         changes = {name: value for name, value in after.items() if value != before[name]}
+        if changes.get("samples", USUAL_SAMPLES) is None:  # version 1 cannot leave them to the model
+            document[spelt["version"]] = VERSION
         for name, value in changes.items():
             if value is None:
-                del document[spelt[name]]
+                document.pop(spelt.get(name, name), None)
             elif isinstance(value, tuple):
                 _update_list(document, spelt.get(name, name), before[name], value)
             else:
@@ -132,7 +134,8 @@ def _project(document: tomlkit.TOMLDocument, folder: Path) -> Project:
         if name in values:
             values[name] = _map_paths(_locate, name, values[name], host, folder)
     runs = values.pop("runs", ())
-    del values["version"]
+    if values.pop("version") == 1:  # which had the same default for every model
+        values.setdefault("samples", USUAL_SAMPLES)
     job = Job.checked(**values)
     Recipe(job)  # refuses an unknown format, engine or method
     return Project(job.without_consent(), tuple(map(Path, runs)), host, job.trust_tokenizer_code)
@@ -143,7 +146,7 @@ def _check_version(version: Any) -> None:
         raise Refused(f"It has no version. A project file begins with the line: version = {VERSION}")
     if type(version) is int and version > VERSION:
         raise Refused(f"It is of version {version}, from a newer bitlathe; this one reads {VERSION}. Upgrade bitlathe.")
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise Refused(f"There is no version {version!r}. Write: version = {VERSION}")
 
 

@@ -29,7 +29,7 @@ from bitlathe.core.events import (
 from bitlathe.core.finding_kinds import KINDS, kind_of
 from bitlathe.core.settings import PATH_SETTINGS, SETTINGS, Job, listed_values
 from bitlathe.core.system.disk import write_atomically
-from bitlathe.core.system.locations import DATASET_PRESETS, STARTER
+from bitlathe.core.system.locations import DATASET_PRESETS, EXTENDED, STARTER
 from bitlathe.core.system.program import shell_line
 from bitlathe.core.system.upload import upload_line
 
@@ -105,7 +105,7 @@ def _finding_texts(finding: Finding) -> dict[str, str]:
 
 def _public_job(job: Job, from_hub: Collection[str]) -> Job:
     values = _numbers_and([*_NAMED_SETTINGS, *filter(listed_values, SETTINGS)], job)
-    data = (STARTER, *DATASET_PRESETS)
+    data = (STARTER, EXTENDED, *DATASET_PRESETS)
     known = {"model": from_hub, "adapter": from_hub, "calibration": data, "eval_data": data}
     for name, value in job:
         if name in values:

@@ -28,6 +28,7 @@ from bitlathe.core.run.finishing import finish, publishing_findings
 from bitlathe.core.run.launch import check_recipe, join_ranks
 from bitlathe.core.run.preparation import Prepared, prepare
 from bitlathe.core.run.resuming import open_work
+from bitlathe.core.run.sampling import SETTLED
 from bitlathe.core.run.scorer import Scorer
 from bitlathe.core.run.stages.reuse import check_same_measurements, earlier_measurements
 from bitlathe.core.run.stages.schedule import run_stages, stages_for
@@ -104,6 +105,7 @@ def lead(
     job: Job, prepared: Prepared, ranks: Ranks, calibrator: Calibrator, scorer: Scorer
 ) -> Generator[Event, None, None]:
     """`job` is the whole run's, as it was given; the prepared one names this worker's device and threads."""
+    job = job.model_copy(update=prepared.job.model_dump(include=SETTLED))
     refuse_output(job, prepared.checkpoint.folder)
     earlier = earlier_measurements(prepared) if prepared.plan.recipe.fitted else None
     with explained(), claimed_work_folder(job.output) as folder:

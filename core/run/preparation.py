@@ -34,6 +34,7 @@ from bitlathe.core.project.output import TOWER_NAME
 from bitlathe.core.project.progress import Inputs, Progress
 from bitlathe.core.project.workfolder import pinned_commit, room_for_run
 from bitlathe.core.run.block.memo import Memo
+from bitlathe.core.run.sampling import settle_samples
 from bitlathe.core.run.texts import Texts, read_texts
 from bitlathe.core.settings import FIXED, Job, Sampling
 from bitlathe.core.system.devices import (
@@ -192,10 +193,13 @@ def plan_job(job: Job, pinned: Callable[[str], str | None], memo: Memo) -> Gener
         folder = memo.value("tokenizer", partial(fetch_tokenizer, job.model, origin.fetched_at))
     side_findings = list(side_file_findings(folder, origin.adapter, plan.engine))
     refuse_errors(side_findings, job.allow)
+    settled = yield from memo.get(("samples", recipe.calibrated), partial(settle_samples, job, source))
+    job = job.model_copy(update=settled.settings)
     detail = "reading the calibration data" if recipe.calibrated else "reading the model"
     yield Phase(name="prepare", detail=detail)
     key = "texts", recipe.calibrated, recipe.method.refits
     texts, text_findings = memo.value(key, partial(read_texts, job, source, folder, origin.adapter))
+    text_findings = [*settled.findings, *text_findings]
     if not origin.adapter:  # which may add tokens, as only the weights' headers show
         check_vocabulary(source, texts.all_samples)
     return Planned(job, origin, folder, plan, device, texts, fallback, side_findings, text_findings)

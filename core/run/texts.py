@@ -34,7 +34,7 @@ from bitlathe.core.planning.recipe import Recipe
 from bitlathe.core.project.output import work_folder
 from bitlathe.core.project.progress import load_progress
 from bitlathe.core.settings import Job
-from bitlathe.core.system.locations import STARTER, is_local
+from bitlathe.core.system.locations import EXTENDED, STARTER, is_local
 from bitlathe.core.system.text import check_encoding
 
 if TYPE_CHECKING:
@@ -125,12 +125,13 @@ def _read_data(
     scoring = [scoring_windows(None, tokenizer, model)]
     own = read_own_data(job, model, tokenizer, endings, drawn.used if drawn and calibrated else (), sampler)
     findings += own.findings
+    is_users = job.calibration != (EXTENDED,)
     if job.eval_data:
         scoring += own.texts
-    elif unused or with_pictures:
+    elif (unused or with_pictures) and is_users:
         parts = (ScoringText.of("unused-rows", rows, decides=not job.task) for rows in (unused, with_pictures) if rows)
         scoring += [replace(text, stops=frozenset(endings)) for text in parts]
-    elif job.calibration and calibrated:
+    elif job.calibration and calibrated and is_users:
         message = "Calibration used all of your data, so the export is scored on general text alone."
         advice = "To score it on your own task too, give other rows as --eval-data."
         findings.append(_unscored(message, advice))

@@ -4,6 +4,7 @@ import os
 import re
 
 STARTER = "starter"  # as a calibration source: the text that ships with bitlathe
+EXTENDED = "extended"  # and that text, followed by pinned files from the Hub
 DATASET_PRESETS = {
     "wikitext": "Salesforce/wikitext:wikitext-2-raw-v1:train",
     "c4": "allenai/c4:en:train",
@@ -31,7 +32,7 @@ def could_be_hub_id(name: str) -> bool:
 
 
 def could_be_named_data(name: str) -> bool:
-    return name == STARTER or name in DATASET_PRESETS or could_be_hub_id(name)
+    return name in (STARTER, EXTENDED) or name in DATASET_PRESETS or could_be_hub_id(name)
 
 
 def is_local(name: str) -> bool:

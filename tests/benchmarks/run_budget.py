@@ -32,7 +32,8 @@ CASES = [
 def peak(source, folder, sampling, method):
     events, text = folder / "events.jsonl", folder / "text.txt"
     text.write_text(" ".join(map(str, range(10_000))))  # the starter text's samples are too short for LONG
-    options = f"--samples {sampling.samples} --seq-len {sampling.seq_len} --no-eval --device cpu --threads 1".split()
+    sizes = f"--samples {sampling.sample_count} --seq-len {sampling.seq_len}"
+    options = f"{sizes} --no-eval --device cpu --threads 1".split()
     command = [sys.executable, "-m", "bitlathe", "quantize", source, "-o", folder / "out", "--events", events, *options]
     subprocess.run([*command, "--method", method, "--calibration", text], check=True, capture_output=True)
     logged = map(parse_event, events.read_bytes().splitlines())

@@ -29,6 +29,7 @@ from bitlathe.app.window.widgets.form import Form
 from bitlathe.app.window.widgets.notices import Banner, Busy, FindingList, Placeholder
 from bitlathe.app.window.widgets.readouts import FigureBox, text_view
 from bitlathe.app.window.widgets.thumbnails import Thumbnails
+from bitlathe.core.planning.sample_count import needs_extended, sample_count
 from bitlathe.core.project.hosts import on_host
 from bitlathe.core.report.settings import setting_tip
 from bitlathe.core.report.wording import plural
@@ -168,7 +169,10 @@ class CalibrationPage(SetupPage):
             return
         lengths, job = samples.lengths, self.session.draft.job
         tokens = sum(length * count for length, count in lengths.items())
-        figures["Samples"].set(f"{sum(lengths.values()) + samples.picture_samples:,}", f"of {job.samples:,} asked for")
+        model = self.session.draft.architecture
+        asked = f"of {sample_count(model, job) if model else job.sample_count:,}"
+        asked += "; the run fetches more" if model and needs_extended(model, job) else " asked for"
+        figures["Samples"].set(f"{sum(lengths.values()) + samples.picture_samples:,}", asked)
         shortest = f"{min(lengths):,} to " if len(lengths) > 1 else ""
         extent = "in those of text alone" if samples.pictures else f"{shortest}{max(lengths):,} in a sample"
         figures["Tokens"].set(f"{tokens:,}", extent)

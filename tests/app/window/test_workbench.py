@@ -43,7 +43,7 @@ def test_duplicate_asks_before_it_replaces_settings_that_are_kept_nowhere(chosen
     assert (session.draft.job.samples, chosen.window.step) == (3, "runs")
     chosen.answers.append("Don't save")
     chosen.click(page.duplicate)
-    assert (session.draft.job.samples, session.draft.job.seed) == (128, 7)
+    assert (session.draft.job.samples, session.draft.job.seed) == (None, 7)
     chosen.click(chosen.go("runs").duplicate)  # these settings are the run's, so nothing is asked
     assert len(chosen.said) == 2
 

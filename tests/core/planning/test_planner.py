@@ -29,7 +29,7 @@ def test_every_model_can_be_planned(name):
 def test_an_aligned_model_is_left_alone():
     plan = plan_for("Llama-3.1-8B", tp=8)
     assert (plan.scheme.group_size, plan.config_changes, plan.kept) == (128, {}, frozenset())
-    assert plan.findings == plan.fixes == ()
+    assert [each.code for each in plan.findings] == ["samples-grown"] and plan.fixes == ()
     assert {verdict.kernel for verdict in plan.verdicts} == {"Marlin; Machete on SM 90"}
 
 
@@ -38,7 +38,7 @@ def test_deepseek_v2_lite_is_padded(group_size):
     plan = plan_for("DeepSeek-V2-Lite", group_size=group_size)
     assert (plan.loads, plan.scheme.group_size, plan.config_changes) == (True, 128, {"intermediate_size": 11008})
     assert plan.architecture.block_shapes(0)["mlp.down_proj.weight"] == (2048, 11008)
-    (padded,) = plan.findings
+    (padded,) = (each for each in plan.findings if each.code != "samples-grown")
     assert padded.module == "model.layers.0.mlp.down_proj"
     assert "10944 is 85.5 groups of 128" in padded.message
 

@@ -12,7 +12,7 @@ from bitlathe.core.project.file import Project, add_run, load_project, new_run_l
 from bitlathe.core.settings import Job
 
 SAMPLE = (Path(__file__).parents[2] / "samples/version-1.bitlathe").read_text(encoding="utf-8")
-SMALLEST = 'version = 1\nmodel = "owner/name"\noutput = "out"\n'
+SMALLEST = 'version = 2\nmodel = "owner/name"\noutput = "out"\n'
 quick = settings(derandomize=True, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck))
 
 
@@ -123,8 +123,8 @@ def test_runs_are_added_beside_the_project(path, tmp_path):
     ("text", "message"),
     [
         (SMALLEST + "grup_size = 64", "did you mean 'group_size'"),
-        (SMALLEST.replace("1", "2") + "[future]", "newer bitlathe"),
-        (SMALLEST.replace("version = 1", ""), "no version"),
+        (SMALLEST.replace("2", "3") + "[future]", "newer bitlathe"),
+        (SMALLEST.replace("version = 2", ""), "no version"),
         (SMALLEST[:-4], "not valid TOML.*line 3"),
         (SMALLEST + "tp = 2\ntp = 4", "not valid TOML"),
         (SMALLEST + "seq_len = 8\nseq-len = 9", "given twice"),
