@@ -203,6 +203,8 @@ class Functions(TorchFunctionMode):
         if "device" in kwargs:
             named, kwargs["device"] = kwargs["device"], disguised(kwargs["device"], card)
             if function in (torch.tensor, torch.as_tensor) and kwargs["device"] is not named:
+                if args and isinstance(args[0], list):  # torch reads a card's scalars in it one by one
+                    args = (mapped(torch.Tensor.cpu, args[0]), *args[1:])
                 return function(*args, **kwargs | {"device": CPU}).to(kwargs["device"])
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and _is_on_card(args[0]):
             args = _with_tensors(*args)
