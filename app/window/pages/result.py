@@ -88,7 +88,9 @@ class ResultPage(Page):
         self._earlier = self.link("See earlier runs", "runs")
         nothing = Placeholder("flag", "No result yet", "", *self._ways, self._earlier, self.judge_other)
         self.where = paragraph("", "caption")
-        commands = card(self.server, self.serve, self.upload, self.where, spacing=6)
+        self._lines = panel(column(self.serve, self.upload, self.where, spacing=6))
+        commands = card(self.server, self._lines, spacing=6)
+        self.panes.turned.connect(self._make_room_to_chat)
         self.lay_out(column(self.verdict, self.cautions, figures, (self.panes, 1), commands, spacing=10), nothing)
         self.report = button(
             "Save the report…", self._save_report, "primary", "One HTML file, with plots and settings."
@@ -194,6 +196,9 @@ class ResultPage(Page):
     def add_pictures(self, paths: Sequence[str]) -> None:
         self._show_chat()
         self.prompt.add_pictures(paths)
+
+    def _make_room_to_chat(self) -> None:
+        self._lines.setVisible(self.panes.roomy or not self.prompt.isVisibleTo(self.panes))
 
     def _show_chat(self) -> None:
         self.panes.raise_page(self.prompt)

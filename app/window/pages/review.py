@@ -66,7 +66,8 @@ class ReviewPage(SetupPage):
             row((output, 1), self.browse, spacing=8),
             row((self.scored, 1), self.add_hosts, self.add_scored, self.add_folder, spacing=8),
             row(*(form for form in endings if form not in ticks), STRETCH, spacing=20),
-            row(*ticks, self.fetching, STRETCH, spacing=20),
+            row(*ticks, STRETCH, spacing=20),
+            self.fetching,
             spacing=7,
         )
         trial = card((self.trial, 1), title="Try one block", width=316, spacing=6)

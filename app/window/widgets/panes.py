@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QTabWidget, QWidget
 
 from bitlathe.app.window.widgets.basics import card, column, fill, panel, row
@@ -13,6 +14,8 @@ Arrangement = Sequence[Sequence[Pane]]  # columns, each with its panes from the 
 
 class Panes(QWidget):
     """A page that an arrangement leaves out is not shown in it. `narrow` has no more panes anywhere than `roomy`."""
+
+    turned = Signal()  # other pages have come into view
 
     def __init__(self, name: str, titles: Mapping[QWidget, str], narrow: Arrangement, roomy: Arrangement) -> None:
         super().__init__()
@@ -28,6 +31,8 @@ class Panes(QWidget):
             for each in self._tabs
         ]
         self.setLayout(row(*((each, 1) for each in self._columns), spacing=12))
+        for tabs in self._cards:
+            tabs.currentChanged.connect(lambda: self.turned.emit())
         for frame in self._frames.values():
             frame.setParent(self)
             frame.hide()
@@ -77,6 +82,7 @@ class Panes(QWidget):
         for each, holder in zip(self._tabs, self._columns, strict=True):
             holder.setVisible(any(tabs.count() for tabs in each))
         self._raise()
+        self.turned.emit()
 
 
 def _tabs(name: str) -> QTabWidget:

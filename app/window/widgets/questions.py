@@ -89,7 +89,9 @@ class Questions(QWidget):
         self.goal.setVisible(answers.goal != "size")
         self.goal.setText(GOALS[answers.goal][1])
         sources = self._session.draft.job.calibration
-        self.data.setText(", ".join(Path(each).name for each in sources) or "Without it, general text is used.")
+        architecture = self._session.draft.architecture
+        instead = "no picture is used" if architecture and architecture.takes_pictures else "general text is used"
+        self.data.setText(", ".join(Path(each).name for each in sources) or f"Without it, {instead}.")
         self.remove_data.setVisible(bool(sources))
 
     def _aim(self, goal: str) -> None:
