@@ -39,6 +39,7 @@ def compared(job, measurements, finishes):
                 print(event.message)
                 comparison = Comparison.model_validate_json(comparison_path(work).read_bytes())
                 shutil.copyfile(work / STAGED_NAME / MEASUREMENTS_NAME, measurements)
+                shutil.copyfile(comparison_path(work), job.output.with_name(f"{job.output.name}.json"))
                 if not finishes:
                     break
     return comparison, seconds
