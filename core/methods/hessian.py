@@ -3,6 +3,7 @@
 The factor is the LDL form that gptq.py cites. Damping that grows with columns / tokens is our own.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ from bitlathe.core.system.transfers import upload
 
 DAMPING = 0.03  # of each diagonal entry
 FLOOR = 0.001  # of the mean diagonal entry, for channels that the data hardly uses
+DOUBT, EXPERT_DOUBT = 1.8, 2.5  # of the median diagonal entry, with one token for each column
 RETRIES = (0.1, 1.0)  # extra damping for a matrix that will not factor
 
 
@@ -25,16 +27,23 @@ def damping_for(tokens: int, columns: int) -> float:
     return DAMPING + chance_in(tokens, columns)
 
 
+def doubt_for(per_expert: bool) -> float:
+    """What a solve gives `damped`. A few of an expert's tokens make up most of what its down projection reads."""
+    return EXPERT_DOUBT if per_expert else DOUBT
+
+
 def damped(statistics: Statistics, scales: Tensor | None = None, doubt: float = 0) -> Tensor:
     """The Hessians [batch, columns, columns], positive definite, with a mean diagonal near 1.
 
     With `scales` [batch, columns], they are then made those of the inputs divided by these.
-    With `doubt`, the diagonal rises further, by so many times columns / tokens of its median.
+    With `doubt`, the diagonal rises further, by so many times √(columns / tokens) of its median.
+    That is how far the eigenvalues of a sample's covariance stray, by Marchenko and Pastur's law.
     """
     moments = statistics.moments
     columns, shares = moments.shape[-1], []
     for tokens in statistics.tokens:
-        shares.append([damping_for(tokens, columns), FLOOR + 4 / max(tokens, 1), columns / max(tokens, 1)])
+        scarce = math.sqrt(columns / max(tokens, 1))
+        shares.append([damping_for(tokens, columns), FLOOR + 4 / max(tokens, 1), scarce])
     damping, floor, scarcity = upload(torch.tensor(shares, device="cpu"), moments.device).split(1, -1)
     hessian = moments / diagonal(moments).mean(-1).clamp(min=1e-30)[:, None, None]
     if doubt:  # of the median, as a few channels can make up most of the mean

@@ -57,6 +57,19 @@ def test_statistics_and_losses_equal_the_dense_computation():
     assert errors == pytest.approx([dense] * 4, rel=0.02)
 
 
+@pytest.mark.parametrize("tokens", [128, 512])
+def test_with_few_tokens_a_solve_does_better_on_unseen_ones_than_one_that_trusts_them(tokens):
+    torch.manual_seed(0)
+    weight = torch.randn(1, 64, 128)
+    inputs = torch.randn(8192, 128) * torch.randn(8192, 128).exp()  # each channel is now and then large
+    statistics = measured(inputs[:tokens])
+    solvers = Solver(METHODS["gptq"], lambda: damped(statistics)), Solver.of(METHODS["gptq"], GRID, statistics)
+    trusting, doubting = (
+        output_error(weight, each.solve(weight, GRID).dequantize(), inputs[tokens:]) for each in solvers
+    )
+    assert doubting < 0.95 * trusting
+
+
 def test_a_stride_estimates_the_same_hessian_and_misses_no_peak():
     _, inputs = problem(columns=32, tokens=30000)
     sums = Accumulator(32, torch.device("cpu"), peaks=True, stride=stride_for(30000, 32))
