@@ -9,7 +9,7 @@ from bitlathe.core.methods.catalog import Method
 from bitlathe.core.methods.codewords import gptq_by_codewords
 from bitlathe.core.methods.gptq import gptq
 from bitlathe.core.methods.grids import clipped_by_importance, clipped_jointly, round_to_nearest
-from bitlathe.core.methods.hessian import Factor, damped, diagonal, factor, pivots
+from bitlathe.core.methods.hessian import Factor, damped, diagonal, doubt_for, factor, pivots
 from bitlathe.core.methods.late_grids import gptq_with_late_grids
 from bitlathe.core.methods.quantizers.base import Quantizer, Rounded
 from bitlathe.core.methods.quantizers.codebook import CodebookQuantizer
@@ -58,7 +58,7 @@ class Solver:
         """The solver that suits `quantizer`, for inputs that are divided by `scales`."""
         if statistics is None:
             return Solver(method, None)
-        hessian = partial(damped, statistics, scales, quantizer.doubt(per_expert))
+        hessian = partial(damped, statistics, scales, doubt_for(per_expert))
         span = quantizer.span(statistics.moments.shape[-1])
         return Solver(method, hessian, span, by_groups=quantizer.searches_closely)
 

@@ -69,10 +69,12 @@ def export_of(function, source, output, **settings):
 
 
 def weights(models):
-    """Only what a release promises to keep. `best` on a derived family is the one run that has changed on purpose."""
+    """Only what a release promises to keep: plain rounding, in every family and format. Solvers may improve."""
     for number, (family, settings) in enumerate(RUNS):
-        if not (family in DERIVED and settings.get("method") == "best"):
-            bitlathe.quantize(models / family, f"export-{number}", **SMALL | settings | {"eval": False})
+        is_repeat = number and settings.keys() == {"method"} and family == RUNS[number - 1][0]
+        if not (is_repeat or "size" in settings or settings.get("format") == "exl2"):  # those follow measurements
+            settings = settings | {"method": "rtn", "eval": False}
+            bitlathe.quantize(models / family, f"export-{number}", **SMALL | settings)
             yield f"quantize {family} {settings}", hashes(f"export-{number}", "*.safetensors")
 
 

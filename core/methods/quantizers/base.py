@@ -90,10 +90,6 @@ class Quantizer(ABC):
     rounds_alone: ClassVar[bool] = False  # a failed solve can give way to plain rounding
     searches_closely: ClassVar[bool] = False  # its grids are searched even with no data, and in GPTQ chosen late
 
-    def doubt(self, per_expert: bool) -> float:
-        """For `hessian.damped`. `per_expert` says that the input is what an expert's own linears make."""
-        return 0
-
     @abstractmethod
     def span(self, columns: int) -> int:
         """How many neighbouring columns get one scale."""

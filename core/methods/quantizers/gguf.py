@@ -96,10 +96,6 @@ class BlockQuantizer(GridQuantizer):
             return Levels(0, count - 1)
         return Levels(max(-count // 2, -127), count // 2 - 1)  # ggml's own Q8_0 never holds -128
 
-    def doubt(self, per_expert: bool) -> float:
-        """A few of an expert's tokens make up most of what its down projection reads."""
-        return 5 if per_expert else 1
-
     def for_weights(self, units: Units) -> Self:
         if not self._search.codes:
             return self

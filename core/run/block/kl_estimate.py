@@ -14,7 +14,7 @@ from bitlathe.core.architecture.description import Input, numbered
 from bitlathe.core.events import Event
 from bitlathe.core.formats.exl2.layout import GROUP, WIDTHS
 from bitlathe.core.formats.tensor_types import TensorTypes
-from bitlathe.core.methods.hessian import damped, factor
+from bitlathe.core.methods.hessian import damped, doubt_for, factor
 from bitlathe.core.methods.quantizers.exl2 import score_scale_codes, unit_for
 from bitlathe.core.methods.sensitivity import Fisher
 from bitlathe.core.methods.statistics import Statistics
@@ -41,7 +41,7 @@ def estimate_kl(
         of_widths: dict[str, Tensor] = {}
         of_types: dict[str, Tensor] = {}
         for input_, names, statistics in measured:
-            of_widths |= _predict(block, fishers, names, numbers, statistics)
+            of_widths |= _predict(block, fishers, names, numbers, statistics, input_.per_expert)
             if types and names:
                 of_types |= _predict_types(block, fishers, names, numbers, statistics, types, input_.per_expert)
         for sums, losses in ((totals, of_widths), (by_type, of_types)):
@@ -80,7 +80,7 @@ def _predict_types(
     per_expert: bool,
 ) -> dict[str, Tensor]:
     """The losses [types] of an input's readers, summed over the experts in `numbers`."""
-    column_costs = costs_of_columns(types, statistics, per_expert)
+    column_costs = costs_of_columns(statistics, per_expert)
     found = {}
     for name in names:
         fisher = fishers[name].to(block.network.device, list(numbers))
@@ -96,12 +96,13 @@ def _predict(
     names: Sequence[str],
     numbers: Sequence[int],
     statistics: Statistics,
+    per_expert: bool,
 ) -> dict[str, Tensor]:
     """The losses [widths, groups] of an input's readers, summed over the experts in `numbers`."""
     if not names:
         return {}
     statistics.reset_overflowed()
-    factored = factor(damped(statistics))
+    factored = factor(damped(statistics, None, doubt_for(per_expert)))
     column_costs = factored.importance / factored.importance.shape[1]  # about the damped H's trace
     found = {}
     for name in names:

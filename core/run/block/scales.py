@@ -10,8 +10,7 @@ from bitlathe.core.architecture.description import Input, Linear, numbered, sour
 from bitlathe.core.formats.format import Scheme
 from bitlathe.core.methods.awq import Curve, RoundedInputs, curve, search_scales
 from bitlathe.core.methods.catalog import Method
-from bitlathe.core.methods.hessian import damped, diagonal
-from bitlathe.core.methods.quantizers.registry import quantizer_for
+from bitlathe.core.methods.hessian import damped, diagonal, doubt_for
 from bitlathe.core.methods.scaled import ScaledBlock
 from bitlathe.core.methods.solver import importance
 from bitlathe.core.methods.statistics import Statistics
@@ -54,8 +53,7 @@ class ScaleSearch:
         rounded = None
         if coarsest.activations:
             rounded = RoundedInputs(coarsest.activations, diagonal(damped(statistics)).clone())
-        doubt = quantizer_for(coarsest).doubt(input_.per_expert)
-        costs = importance(self._method, damped(statistics, None, doubt))
+        costs = importance(self._method, damped(statistics, None, doubt_for(input_.per_expert)))
         found = search_scales(rows, costs, coarsest.weights, ties, rounded)
 
         inputs = [input_.of_expert(expert) for expert in experts] or [input_]

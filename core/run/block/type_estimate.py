@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from bitlathe.core.formats.tensor_types import TensorTypes
-from bitlathe.core.methods.hessian import damped, pivots
+from bitlathe.core.methods.hessian import damped, doubt_for, pivots
 from bitlathe.core.methods.quantizers.registry import grid_quantizer
 from bitlathe.core.methods.solver import searched
 from bitlathe.core.methods.statistics import Statistics
@@ -16,11 +16,9 @@ SAMPLED_ROWS, FEWEST_ROWS = 64, 8  # of a batch, and of each expert in it
 GROUP = 32  # columns whose peak stands for their error
 
 
-def costs_of_columns(types: TensorTypes, statistics: Statistics, per_expert: bool) -> Tensor:
-    """What GPTQ leaves of an error in each column [batch, columns], with the damping that these types get."""
-    any_row = statistics.moments.new_zeros(1, 1, types.widest_block)
-    doubt = grid_quantizer(types.numbers(types.names[0]), [[any_row]]).doubt(per_expert)
-    return pivots(damped(statistics, None, doubt)) / statistics.moments.shape[-1]
+def costs_of_columns(statistics: Statistics, per_expert: bool) -> Tensor:
+    """What GPTQ leaves of an error in each column [batch, columns]."""
+    return pivots(damped(statistics, None, doubt_for(per_expert))) / statistics.moments.shape[-1]
 
 
 def type_losses(types: TensorTypes, weights: Sequence[Tensor], row_costs: Tensor, column_costs: Tensor) -> Tensor:
