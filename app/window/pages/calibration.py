@@ -18,6 +18,7 @@ from bitlathe.app.window.widgets.basics import (
     label,
     one_line,
     panel,
+    paragraph,
     replace_items,
     row,
     rule,
@@ -29,7 +30,6 @@ from bitlathe.app.window.widgets.form import Form
 from bitlathe.app.window.widgets.notices import Banner, Busy, FindingList, Placeholder
 from bitlathe.app.window.widgets.readouts import FigureBox, text_view
 from bitlathe.app.window.widgets.thumbnails import Thumbnails
-from bitlathe.core.planning.sample_count import needs_extended, sample_count
 from bitlathe.core.project.hosts import on_host
 from bitlathe.core.report.settings import setting_tip
 from bitlathe.core.report.wording import plural
@@ -46,7 +46,7 @@ class CalibrationPage(SetupPage):
         super().__init__(session, "Calibration", setting_tip("calibration"))
         self.task = session.preview.task
         self._columns: tuple[str, ...] = ()
-        self._listed: tuple[str, ...] | None = None
+        self._listed: tuple[tuple[str, ...], str] | None = None
         self._working = panel(row(self._settings(), (self._preview(), 1), spacing=12))
         reason = "This method looks at the weights alone, so there is nothing to choose here."
         self._skipped = Placeholder(
@@ -111,7 +111,7 @@ class CalibrationPage(SetupPage):
         figures = card(row(*((figure, 1) for figure in self.figures.values())))
         busy = Busy(self.task, "Drawing the samples…")
         self._below = panel(below)
-        return panel(column(busy, self.problem, figures, (sample, 1), (self._below, 1), spacing=12))
+        return panel(column(busy, self.problem, figures, (sample, 4), (self._below, 3), spacing=12))
 
     def add(self, *names: str) -> None:
         sources = (*self.session.draft.job.calibration, *filter(None, map(located, names)))
@@ -131,15 +131,14 @@ class CalibrationPage(SetupPage):
         elif draft.samples:
             self._columns = draft.samples.columns
         self.form.set_choices("column", [None, *self._columns])
+        if draft.job.samples is None:
+            self.form.set_automatic_number("samples", draft.sample_count)
         takes_pictures = draft.architecture is not None and draft.architecture.takes_pictures
         self.form.set_shown("pictures", takes_pictures or not draft.job.pictures)
         self.form.set_shown("fetch_pictures", takes_pictures or draft.job.fetch_pictures)
         self.form.show_values(draft.job)
         self.allow_fetching.setVisible(bool(reply and reply.failure and reply.failure.setting == "fetch_pictures"))
-        if self._listed != draft.job.calibration:
-            self._listed = draft.job.calibration
-            starter = [one_line("The starter text"), one_line("Prose, code, chat and maths; works offline", "caption")]
-            replace_items(self.sources, *[self._source(name) for name in self._listed] or starter, spacing=2)
+        self._list_sources(draft.job.calibration, draft.fetched_text)
         self.session.preview.want(draft.preview_request, draft.host)
         if self.session.preview.pending:
             self.problem.hide()
@@ -152,6 +151,15 @@ class CalibrationPage(SetupPage):
         else:
             self.problem.hide()
         self._show_samples(draft.samples)
+
+    def _list_sources(self, names: tuple[str, ...], fetched: str) -> None:
+        if self._listed == (names, fetched):
+            return
+        self._listed = names, fetched
+        starter = [one_line("The starter text"), one_line("Prose, code, chat and maths; works offline", "caption")]
+        if fetched:
+            starter = [one_line("The starter text, and more from the Hub"), paragraph(f"{fetched}.", "caption")]
+        replace_items(self.sources, *[self._source(name) for name in names] or starter, spacing=2)
 
     def _show_samples(self, samples: Previewed | None) -> None:
         architecture, figures = self.session.draft.architecture, self.figures
@@ -167,11 +175,10 @@ class CalibrationPage(SetupPage):
             for figure in figures.values():
                 figure.set()
             return
-        lengths, job = samples.lengths, self.session.draft.job
+        draft = self.session.draft
+        lengths, job = samples.lengths, draft.job
         tokens = sum(length * count for length, count in lengths.items())
-        model = self.session.draft.architecture
-        asked = f"of {sample_count(model, job) if model else job.sample_count:,}"
-        asked += "; the run fetches more" if model and needs_extended(model, job) else " asked for"
+        asked = f"of {draft.sample_count:,}{'; the run fetches more' if draft.fetched_text else ' asked for'}"
         figures["Samples"].set(f"{sum(lengths.values()) + samples.picture_samples:,}", asked)
         shortest = f"{min(lengths):,} to " if len(lengths) > 1 else ""
         extent = "in those of text alone" if samples.pictures else f"{shortest}{max(lengths):,} in a sample"
@@ -179,7 +186,8 @@ class CalibrationPage(SetupPage):
         figures["Pictures"].set(f"{samples.pictures:,}", f"in {plural(samples.picture_samples, 'sample')}")
         figures["Rows used"].set(f"{samples.rows_used:,}", f"{samples.rows_left_out:,} left out")
         if experts:
-            each = tokens * experts.per_token // experts.count
+            in_all = draft.sample_count * job.seq_len if draft.fetched_text else tokens
+            each = in_all * experts.per_token // experts.count
             figures["Tokens for each expert"].set(f"{each:,}", "if routed evenly")
         counts, edges = np.histogram(list(lengths), BINS, (0, job.seq_len), weights=list(lengths.values()))
         self.histogram.set(((edges[:-1] + edges[1:]) / 2).tolist(), counts.tolist(), job.seq_len / BINS)

@@ -22,7 +22,6 @@ from bitlathe.app.window.widgets.overview import Overview
 from bitlathe.app.window.widgets.readouts import FigureBox, copy_button
 from bitlathe.app.window.widgets.remedy_list import RemedyList
 from bitlathe.core.findings import by_severity
-from bitlathe.core.planning.sample_count import sample_count
 from bitlathe.core.project.hosts import on_host
 from bitlathe.core.report.settings import quantize_command
 from bitlathe.core.report.summary import RunSummary
@@ -112,8 +111,7 @@ class ReviewPage(SetupPage):
         self.copy.setEnabled(self.has_model())
         for each in (self.start, self.queue):
             each.setEnabled(draft.can_run)
-        count = sample_count(plan.source, job) if plan else job.sample_count
-        samples = f"{plural(count, 'sample')} of up to {job.seq_len:,} tokens"
+        samples = f"{plural(draft.sample_count, 'sample')} of up to {job.seq_len:,} tokens"
         data = samples if recipe.calibrated else "no calibration"
         what = f"{recipe.format.title} format  ·  by {recipe.method.title}  ·  {data}"
         self.about.setText(f"{job.model}  ·  {what}" if job.model else "The last look before the run.")

@@ -20,6 +20,7 @@ from bitlathe.app.jobs.messages import (
 )
 from bitlathe.app.window.state.naming import absolute
 from bitlathe.core.architecture.model import Architecture
+from bitlathe.core.calibration import extended
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Finding
 from bitlathe.core.families.describe import describe
@@ -30,6 +31,7 @@ from bitlathe.core.planning.estimate import Machine, RunEstimate, estimate_run
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.planner import make_plan
 from bitlathe.core.planning.recipe import Recipe, device_names, worker_count, worker_devices
+from bitlathe.core.planning.sample_count import needs_extended, sample_count
 from bitlathe.core.planning.sizes import fitting_sizes
 from bitlathe.core.project.output import check_output
 from bitlathe.core.project.runs import RunRecord
@@ -117,6 +119,16 @@ class Draft:
     @property
     def samples(self) -> Previewed | None:
         return self.previewed.answer(Previewed) if self.previewed else None
+
+    @cached_property
+    def sample_count(self) -> int:
+        return sample_count(self.architecture, self.job) if self.architecture else self.job.sample_count
+
+    @cached_property
+    def fetched_text(self) -> str:
+        """What the run will download to calibrate on, with its size, where the starter text is too short."""
+        is_needed = self.recipe.calibrated and self.architecture and needs_extended(self.architecture, self.job)
+        return extended.description() if is_needed else ""
 
     @property
     def room(self) -> HostRoom | None:

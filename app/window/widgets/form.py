@@ -40,6 +40,16 @@ class Editor:
     edited: Any  # a signal
 
 
+class NumberField(QSpinBox):
+    automatic: int | None = None  # what its lowest value stands for, and so where a step from there begins
+
+    def stepBy(self, steps: int) -> None:
+        if self.automatic and self.value() == self.minimum():
+            self.setValue(self.automatic + steps)
+        else:
+            super().stepBy(steps)
+
+
 class Form(QWidget):
     edited = Signal(str, object)
 
@@ -105,6 +115,12 @@ class Form(QWidget):
 
     def set_automatic(self, name: str, automatic: str) -> None:
         self.set_choices(name, _choices(name), automatic)
+
+    def set_automatic_number(self, name: str, number: int) -> None:
+        spin = self.editors[name].widget
+        assert isinstance(spin, NumberField)
+        spin.automatic = number
+        spin.setSpecialValueText(f"Auto: {number:,}")
 
     def set_shown(self, name: str, shown: bool) -> None:
         self._idle = self._idle - {name} if shown else self._idle | {name}
@@ -214,7 +230,7 @@ def _fill(box: QComboBox, name: str, values: Sequence[Any]) -> None:
 
 
 def _number_editor(least: int, most: int, optional: bool) -> Editor:
-    spin = QSpinBox()
+    spin = NumberField()
     spin.setRange(least - 1 if optional else least, most)
     if optional:
         spin.setSpecialValueText(value_label("", None))

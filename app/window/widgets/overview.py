@@ -8,6 +8,7 @@ from bitlathe.app.window.widgets.basics import card, column, row
 from bitlathe.app.window.widgets.readouts import CommandLine, Table
 from bitlathe.core.architecture.description import EXPERT, Linear
 from bitlathe.core.planning.plan import Plan
+from bitlathe.core.planning.sample_count import needs_extended, sample_count
 from bitlathe.core.report.settings import setting_label, value_label
 from bitlathe.core.report.wording import large_count
 from bitlathe.core.settings import SETTINGS, Job
@@ -70,6 +71,10 @@ def _setting_rows(plan: Plan, job: Job) -> list[tuple[str, str]]:
     }
     rows["method"] = plan.recipe.method.title
     shown = ["calibration", "samples", "seq_len"] if plan.recipe.calibrated else []
+    if shown:
+        more = ", and more from the Hub" * needs_extended(plan.source, job)
+        rows["calibration"] = value_label("calibration", job.calibration) + more
+        rows["samples"] = f"{sample_count(plan.source, job):,}"
     changed = job.model_dump(exclude_defaults=True)
     for name in [*shown, *(each for each in SETTINGS if each in changed)]:
         rows.setdefault(name, value_label(name, getattr(job, name)))

@@ -113,6 +113,8 @@ class Recommended(QWidget):
             self.notice.say("info", "It can be planned, but not made", NO_WEIGHTS)
         elif draft.quantized:
             self.notice.say("info", "Already quantized", DECODED)
+        elif is_planned and draft.fetched_text:
+            self.notice.say("info", "The run downloads text to calibrate so large a model", f"{draft.fetched_text}.")
         else:
             self.notice.hide()
 

@@ -44,5 +44,5 @@ class TradeOff(QWidget):
         for size, loss in losses.items():
             goals = [goal for goal, answer in chosen.items() if answer.size_bytes == size]
             role = "accent" if self._path.answers.goal in goals else "text" if goals else "baseline"
-            points.append((size, loss, role, ", ".join(GOALS[goal][0] for goal in goals)))
+            points.append((size, loss, role, "\n".join(GOALS[goal][0] for goal in goals)))
         return sorted(points, key=lambda point: bool(point[3]))  # the marked ones are drawn last

@@ -15,8 +15,10 @@ from bitlathe.app.window import placement, theme
 from bitlathe.app.window.help import HelpWindow
 from bitlathe.app.window.rail import STEPS
 from bitlathe.app.window.widgets.form import Form
+from bitlathe.core.calibration import extended
 from bitlathe.core.events import Finding
 from bitlathe.core.formats.registry import FORMATS
+from bitlathe.core.planning.sample_count import sample_count
 from bitlathe.core.project.file import Project, load_project, save_project
 from bitlathe.core.settings import Job
 
@@ -265,3 +267,15 @@ def test_help_has_a_topic_for_every_screen_and_finds_words(desk):
     manual = window.findChild(HelpWindow)
     manual.search.setText("desc_act")
     assert manual.titles.currentItem().text() == "Repair"
+
+
+def test_a_large_models_samples_and_their_download_are_named_before_the_run(lite, monkeypatch):
+    monkeypatch.setattr(lite.session.preview, "want", lambda *_: None)
+    count, page = sample_count(lite.session.draft.architecture, lite.session.draft.job), lite.go("calibration")
+    field = page.form.editors["samples"].widget
+    assert count > 128 and field.text() == f"Auto: {count:,}" and extended.description() in words(page.sources)
+    assert extended.description() in words(lite.go("review").findings)
+    field.stepUp()
+    assert lite.session.draft.job.samples == count + 1
+    lite.session.change(samples=128)
+    assert "Hub" not in words(lite.go("calibration").sources) and field.text() == "128"
