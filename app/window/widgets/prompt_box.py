@@ -268,7 +268,7 @@ class PromptBox(QWidget):
         self._original_side.setVisible(not alone)
         self._export_name.setText(f"Export, in {self._server.server}" if self._server else "Export")
         self._original_name.setText(self._other.name if self._other else "Original")
-        self.other.setText("Beside the original" if self._other else "Beside a GGUF…")
+        self.other.setText("Without the GGUF" if self._other else "Beside a GGUF…")
         self.other.setVisible(not self._host and not (self._serving and self._alone))
         self.compare.setVisible(self._serving and self._has_other)
         self.ask.setText("Ask" if self._alone else "Ask both")

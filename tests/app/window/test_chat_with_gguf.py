@@ -18,4 +18,4 @@ def test_a_chosen_gguf_answers_beside_the_export(desk, shared_model, tmp_path, m
         chat.other.click()
         chat.prompt.setPlainText("Hello")
         chat.ask.click()
-    assert asked == [(str(export), str(other)), (str(export), record.job.model)]
+    assert asked == [(str(export), str(other)), (str(export),)]  # its log does not name the original
