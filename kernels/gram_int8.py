@@ -9,11 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from bitlathe.kernels.gram import CPU_TILE, CPU_TOKENS, add_gram
+from bitlathe.kernels.gram import CPU_TILE, CPU_TOKENS
 
 FEWEST_TOKENS, FEWEST_COLUMNS = 1024, 512  # with fewer, rounding costs what it saves
-PIECE = 128  # tokens that are rounded at once, so that they stay in the cache
-TILE = 3 * CPU_TILE
+TILE = 2 * CPU_TILE
 
 
 def suits_int8(rows: Tensor) -> bool:
@@ -25,19 +24,24 @@ def suits_int8(rows: Tensor) -> bool:
 
 def add_gram_int8(total: Tensor, rows: Tensor) -> Tensor:
     """As `add_gram`, and fills at least the same tiles. Returns each column's largest magnitude."""
-    exact, peaks = [], []
+    peaks = []
     for some in rows.tensor_split(math.ceil(len(rows) / CPU_TOKENS)):
         large, peak = _large_tokens(some)
         steps = peak.clamp(min=1e-30) / 127
         codes = _rounded(some, 1 / steps).index_fill_(0, large, 0)
+        exact = some[large]
         for start in range(0, rows.shape[1], TILE):
             here = slice(start, start + TILE)
             sums = torch._int_mm(codes[:, start:].T, codes[:, here])
-            total[start:, here].addcmul_(sums.float().mul_(steps[here]), steps[start:, None])
-        exact.append(some[large])
-        peaks += [peak, exact[-1].abs().amax(0)]
-    add_gram(total, torch.cat(exact))
+            tile = total[start:, here].addcmul_(sums.float().mul_(steps[here]), steps[start:, None])
+            tile.addmm_(exact[:, start:].T, exact[:, here])
+        peaks += [peak, exact.abs().amax(0)]
     return torch.stack(peaks).amax(0)
+
+
+def _piece(rows: Tensor) -> int:
+    """How many tokens are taken at once, so that they stay in the cache."""
+    return 256 if rows.shape[1] < 1024 else 128
 
 
 def _large_tokens(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,9 +49,9 @@ def _large_tokens(rows: Tensor) -> tuple[Tensor, Tensor]:
 
     Those tokens stay in float32. A sample's first can be so large that it would leave the others no levels.
     """
-    large, peaks = [], []
-    for start in range(0, len(rows), PIECE):
-        magnitudes = rows[start : start + PIECE].abs()
+    large, peaks, piece = [], [], _piece(rows)
+    for start in range(0, len(rows), piece):
+        magnitudes = rows[start : start + piece].abs()
         largest = int(magnitudes.sum(1).argmax())
         magnitudes[largest] = 0
         large.append(start + largest)
@@ -57,6 +61,6 @@ def _large_tokens(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def _rounded(rows: Tensor, factors: Tensor) -> Tensor:
     codes = torch.empty_like(rows, dtype=torch.int8)
-    for piece, its_codes in zip(rows.split(PIECE), codes.split(PIECE), strict=True):
+    for piece, its_codes in zip(rows.split(_piece(rows)), codes.split(_piece(rows)), strict=True):
         its_codes.copy_((piece * factors).round_())
     return codes

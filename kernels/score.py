@@ -21,6 +21,8 @@ def score_grids(
     groups and pull are [batch, rows, size]; scales, zeros and the result are [batch, candidates, rows];
     hessian is [batch, size, size], or its diagonal alone as [batch, size].
     """
+    if isinstance(kind, int) and zeros is not None and groups.is_cpu and scales.shape[1] > 1 and pull is None:
+        kind = Levels(0, 2**kind - 1)  # the same grid, which is scored faster so
     if isinstance(kind, Levels) and hessian.dim() == 2 and pull is None:
         return _score_by_columns(groups, scales, zeros, kind, hessian)
     batch, rows, size = groups.shape

@@ -1,5 +1,6 @@
 """Each model's pass over the scoring texts, with one block in memory at a time."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -26,7 +27,7 @@ from bitlathe.core.planning.estimate import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS
 from bitlathe.core.system.devices import HOST, scoring_dtype, total_memory
 from bitlathe.core.system.shares import READ_AHEAD
 
-LOGITS_AT_ONCE = 1 << 22
+LOGITS_AT_ONCE = 1 << 23
 
 
 class ModelPass:
@@ -74,7 +75,8 @@ class ModelPass:
         batches = self._states[text.kind, text.source, text.pictures].batches(1, device)
         for sample, batch in zip(text.samples, batches, strict=True):
             before = torch.tensor(sample.scored, device=device) - 1
-            for hidden in batch.hidden[:, before].split(tokens, 1):
+            # In even pieces, since each reads the whole head.
+            for hidden in batch.hidden[:, before].tensor_split(math.ceil(len(before) / tokens) or 1, 1):
                 yield head(hidden)[0].float().log_softmax(-1)
 
     def continuations(self, text: ScoringText) -> Iterator[tuple[list[float], list[bool], Tensor]]:

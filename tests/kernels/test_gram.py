@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bitlathe.core.methods.statistics import Accumulator
+from bitlathe.core.methods.losses import GRAM_ROWS, ErrorMeter
+from bitlathe.core.methods.statistics import Accumulator, Statistics
 from bitlathe.kernels.gram import gram_products, mirror
 from bitlathe.kernels.gram_int8 import add_gram_int8, suits_int8
 
@@ -82,3 +83,13 @@ def test_gram_products_are_the_output_energies(batch, rows, columns, held_out):
     texts = [seen, unseen] if held_out else [seen]
     expected = torch.stack([(each.double() @ weights.double().mT).square().sum((2, 3)).T for each in texts], 1)
     torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=0)
+
+
+def test_a_tall_linears_errors_are_the_sums_of_its_short_bands():
+    """The two are measured in different ways."""
+    rows = activations(300, 200, 2)[1:]
+    meter = ErrorMeter(Statistics((rows.T @ rows)[None], (299,), None), rows[None, :50])
+    weights = torch.randn(3, 1, GRAM_ROWS, 200, generator=torch.Generator().manual_seed(0))
+    weights[1] = weights[0] + weights[1] / 10
+    bands = sum(meter.energies(*band) for band in weights.split(GRAM_ROWS // 2, 2))
+    torch.testing.assert_close(meter.energies(*weights), bands, rtol=0.01, atol=0)
