@@ -206,7 +206,8 @@ class DataSource:
         if not isinstance(record.value, dict):
             return read_value(record.value, finder)
         choices = columns.match_columns(columns.column_names(record.value), wanted)
-        if finder and (found := picture_columns(record.value)) and (not choices or choices[0][0] in found):
+        is_open = not choices or wanted or isinstance(record.value[choices[0][0]], bytes)  # else it is text
+        if finder and is_open and (found := picture_columns(record.value)) and (not choices or choices[0][0] in found):
             self.counts.used_columns[tuple(found)] = None
             return described([finder.find(each) for references in found.values() for each in references])
         if record.value and not choices:

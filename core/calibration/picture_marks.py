@@ -58,7 +58,7 @@ def is_bare(chat: Chat) -> bool:
 def _parts(message: Message) -> Iterator[Any]:
     """Yield its parts, with its texts split at their marks. An answer's are the model's own words."""
     for part in message["content"]:
-        if not isinstance(part, str) or message["role"] == "assistant":
+        if not isinstance(part, str) or message["role"] == "assistant" or MARK not in part:
             yield part
             continue
         for number, text in enumerate(_MARK_AND_BREAKS.split(part)):

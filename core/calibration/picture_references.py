@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from bitlathe.core.calibration.cells import parsed
 from bitlathe.core.calibration.pictures.decoding import is_picture_name
@@ -26,8 +25,7 @@ _BASE64_START = re.compile(r"(?:/9j/|_9j_|iVBORw0KGgo|R0lGOD|UklGR)[\w+/\s-]{40}
 _LONGEST_NAME = 200  # in a message
 
 
-@dataclass(frozen=True)
-class PictureFinder:
+class PictureFinder(NamedTuple):
     """Finds the pictures of the row at `place`."""
 
     location: Location
@@ -80,7 +78,7 @@ def picture_columns(row: Mapping[str, Any], are_expected: bool = False) -> dict[
     """
     held, named, files = {}, {}, {}
     for name, value in row.items():
-        is_named, is_file = _COLUMN.fullmatch(name), _FILE_COLUMN.fullmatch(name)
+        is_named, is_file = _kind_of_name(name)
         if "." in name or not (is_named or is_file or _may_hold_bytes(value)):
             continue
         references = _references(value)
@@ -93,12 +91,22 @@ def picture_columns(row: Mapping[str, Any], are_expected: bool = False) -> dict[
         elif is_file and all(isinstance(each, str) and is_picture_name(each) for each in references):
             files[name] = references
     found = held or named or files
+    if len(found) < 2:
+        return found
     numbered = [name for name in found if _COLUMN.fullmatch(name) and name[-1].isdigit()]
     best = sorted(found, key=lambda name: (not _COLUMN.fullmatch(name), _is_on_the_web(found[name]), len(name)))
     return {name: found[name] for name in numbered or best[:1]}
 
 
+@lru_cache(maxsize=1024)
+def _kind_of_name(name: str) -> tuple[bool, bool]:
+    """Say whether it is a usual name for pictures, and for files."""
+    return bool(_COLUMN.fullmatch(name)), bool(_FILE_COLUMN.fullmatch(name))
+
+
 def _may_hold_bytes(value: Any) -> bool:
+    if isinstance(value, (str, int)):
+        return False
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, bytes | Picture) or (isinstance(first, dict) and "bytes" in first)
 

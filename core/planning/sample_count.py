@@ -9,7 +9,7 @@ from bitlathe.core.planning.recipe import Recipe
 from bitlathe.core.settings import USUAL_SAMPLES, Sampling, Target
 
 DENSE_TOKENS, EXPERT_TOKENS = 8, 8  # that are wanted for each column
-USUAL_LENGTH = Sampling.model_fields["seq_len"].default
+USUAL_LENGTH: int = Sampling.model_fields["seq_len"].default
 USUAL_TOKENS = USUAL_SAMPLES * USUAL_LENGTH
 MOST_TOKENS = 8 * USUAL_TOKENS  # since calibrating takes time in proportion
 STEP = USUAL_TOKENS // 2

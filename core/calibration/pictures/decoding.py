@@ -30,7 +30,7 @@ def is_picture_name(name: str) -> bool:
 def media_type(stream: IO[bytes]) -> str:
     """Return such as image/png. Only the header is read."""
     with _opened(stream) as image:
-        return "image/jpeg" if image.format == "MPO" else str(image.get_format_mimetype())
+        return "image/jpeg" if image.format == "MPO" else Image.MIME[str(image.format)]
 
 
 def check_whole(data: bytes) -> None:

@@ -4,15 +4,14 @@ import base64
 import hashlib
 import io
 import stat
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bitlathe.core.calibration.pictures.decoding import MAX_BYTES, TOO_LARGE, Undecodable, check_whole, decode
+from bitlathe.core.calibration.pictures.spool import Spooled
 from bitlathe.core.errors import Refused, SourceChanged
 
 if TYPE_CHECKING:
@@ -55,7 +54,6 @@ class Picture:
         return "Picture()"  # no name, so that none can reach a log this way
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process reads the same file, for as long as this one holds the picture."""
         Picture.keep(self)
         return Picture, (self._source, self.name, self.place), {"_digest": self._digest}
 
@@ -103,24 +101,12 @@ class Picture:
             self._is_checked = True
 
     def keep(self) -> None:
-        """Move bytes that lie in memory or in an open archive to a file that lasts as long as this."""
-        if isinstance(self._source, Path):
-            return
-        try:
-            data = self._source()
-        except Undecodable as problem:  # which is told if its row is drawn
-            self._source = partial(_fail, str(problem))
-            return
-        try:
-            with tempfile.NamedTemporaryFile(dir=_kept_folder().name, delete=False) as file:
-                weakref.finalize(self, Path(file.name).unlink, missing_ok=True)
-                file.write(data)
-        except OSError as error:
-            raise Refused(
-                f"The rows' pictures cannot be kept in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a larger disk."
-            ) from None
-        self._source = Path(file.name)
+        """Move bytes that lie in memory or in an open archive to disk, for as long as this lasts."""
+        if not isinstance(self._source, Path | Spooled):
+            try:
+                self._source = Spooled(self._source())
+            except Undecodable as problem:  # which is told if its row is drawn
+                self._source = partial(_fail, str(problem))
 
     def data_url(self) -> str:
         """Return what `open` gives as a PNG, so that a server sees the same pixels and no metadata."""
@@ -193,8 +179,3 @@ def _in_base64(image: "Image", kind: str) -> str:
 
 def _fail(problem: str) -> bytes:
     raise Undecodable(problem)
-
-
-@cache
-def _kept_folder() -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory(prefix="bitlathe-pictures-")

@@ -5,8 +5,12 @@ import shutil
 import pytest
 from bpe import bpe_tokenizer
 from picture_files import number_of, numbered
+from ssh_host import loopback_host
+from vision_models import seeing_model
 
+from bitlathe.app.cli.hosts import answers
 from bitlathe.app.jobs import uploads
+from bitlathe.app.jobs.messages import Preview, Previewed
 from bitlathe.core.calibration.samples import draw_samples
 from bitlathe.core.errors import Refused
 from bitlathe.core.settings import Sampling
@@ -70,3 +74,13 @@ def test_a_changed_picture_is_sent_again_and_none_is_if_they_are_off(here):
     (here / "data/in/0.png").write_bytes(numbered(9))
     assert uploads.pack(str(source), Sampling()).upload.digest != before.digest
     assert list(uploads.pack(str(source), Sampling(pictures=False)).upload.sizes) == ["rows.jsonl"]
+
+
+@pytest.mark.slow
+def test_a_preview_over_ssh_shows_the_pictures_and_names_the_users_row(here, tmp_path):
+    with loopback_host(tmp_path / "server") as host:
+        seeing_model("llava", host.home / "model")
+        source = write_rows(here, "in/0.png", "../elsewhere/1.png", "key.png")
+        request = Preview(model="model", sampling=Sampling(calibration=(str(source),), skip_bad_rows=True))
+        (previewed,) = [each for each in answers(request, host.name) if isinstance(each, Previewed)]
+    assert previewed.pictures == 2 and "line 3: the picture key.png was not sent" in str(previewed.findings)

@@ -5,8 +5,11 @@ from importlib.metadata import requires
 import datasets
 import pyarrow
 import pytest
+from picture_files import number_of, numbered
 
+from bitlathe.core.calibration.samples import draw_samples
 from bitlathe.core.errors import Refused
+from bitlathe.core.settings import Sampling
 
 TEXTS = [f"Row number {number}" for number in range(30)]
 CHAT = [{"role": "user", "content": "Hello?"}]
@@ -84,3 +87,12 @@ def test_a_hub_data_set_in_zstandard_is_read_with_the_declared_packages(read, ro
         out.write((tmp_path / "rows.jsonl").read_bytes())
     assert read("pileval") == TEXTS
     assert any(each.startswith("zstandard") and "extra" not in each for each in requires("bitlathe"))
+
+
+def test_an_image_column_is_streamed_without_being_decoded(hub, tokenizer, tmp_path):
+    cells = [{"bytes": numbered(number), "path": None} for number in range(3)]
+    pictured = datasets.Dataset.from_dict({"image": cells, "text": TEXTS[:3]}).cast_column("image", datasets.Image())
+    for split in ("train", "validation"):
+        pictured.to_parquet(tmp_path / f"hub/{split}.parquet")
+    drawn = draw_samples(Sampling(calibration=("owner/name",), shuffle=False), tokenizer, pictures=True)
+    assert [number_of(chat.pictures[0]) for chat in drawn.with_pictures] == [0, 1, 2]

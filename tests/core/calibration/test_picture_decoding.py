@@ -1,4 +1,3 @@
-import gc
 import os
 import pickle
 import random
@@ -10,6 +9,7 @@ import pytest
 from picture_files import encoded, number_of, numbered
 from PIL import Image
 
+from bitlathe.core.calibration.pictures import spool
 from bitlathe.core.calibration.pictures.picture import BadPicture, Picture
 from bitlathe.core.errors import SourceChanged
 
@@ -130,10 +130,17 @@ def test_a_change_during_a_run_is_noticed(file):
         picture.open()
 
 
-def test_bytes_move_to_a_file_that_goes_with_the_picture():
+def test_kept_bytes_come_back_whole_and_their_room_is_used_again():
+    order, kept, before = random.Random(0), {}, spool._spool().end
+    for _ in range(2000):
+        data = order.randbytes(order.randrange(1000))
+        picture = Picture.from_bytes(data)
+        picture.keep()
+        kept[order.randrange(20)] = picture, data
+    assert all(picture.read() == data for picture, data in kept.values())
+    assert spool._spool().end - before < 60 * 1000
+
+
+def test_a_picture_can_go_to_another_process():
     picture = Picture.from_data_url(Picture.from_bytes(numbered(5)).data_url())
-    copy = pickle.loads(pickle.dumps(picture))
-    assert number_of(copy) == 5 and copy.path == picture.path
-    del picture
-    gc.collect()
-    assert not copy.path.exists()
+    assert number_of(pickle.loads(pickle.dumps(picture))) == 5
