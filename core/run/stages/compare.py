@@ -41,6 +41,7 @@ SOLVING, WEIGHED, GRADIENTS = ("solving", "original"), ("weighing", "alone"), ("
 JUDGING, WEIGHING = ("judging", "original"), ("weighing", "original")
 FIRST_STREAMS = (SOLVING, JUDGING, WEIGHING, WEIGHED, ("judging", "alone"), ("judging", "even"))
 LAST_STREAMS = (("solving", "again"), ("judging", "neighbours"))
+CALIBRATIONS, SOLVES, JUDGED_PASSES = 2, 3, 9  # of each block, where the way back counts as three passes
 
 
 class CompareStage(Stage):
@@ -72,11 +73,7 @@ class CompareStage(Stage):
         self.record(StageProgress(done=3 * count, finished=True), path, spent=spent)
 
     def _plan(self, mix: Mix) -> Plan:
-        """A refit would take several times as long, so the default method stands in for it."""
-        plan = self._plans.allocate(mix, self._found)[0]
-        if plan.recipe.method.refits:
-            return replace(plan, recipe=Recipe(plan.target.model_copy(update={"method": None})))
-        return plan
+        return compared_plan(self._plans.allocate(mix, self._found)[0])
 
     def _forward(
         self, blocks: BlockPass, streams: Sequence[Stream], mixes: Sequence[Mix], before: int
@@ -88,7 +85,7 @@ class CompareStage(Stage):
                 embedded(self._states(stream, 0).path, self._network, self.prepared.weights, self._samples[stream[0]])
 
         def step(block: LoadedBlock) -> Iterator[Event]:
-            yield from _of_memory(self._solve_block(block, streams, plans))
+            yield from of_memory(self._solve_block(block, streams, plans))
             index = block.index
             written = [self._states(stream, index + 1).path for stream in streams]
             if WEIGHED in streams:  # its inputs stay for the way back
@@ -176,6 +173,13 @@ class CompareStage(Stage):
         return self.work.measuring / f"compare-found-{done}"
 
 
-def _of_memory(events: Iterable[Event]) -> Iterator[Event]:
+def compared_plan(plan: Plan) -> Plan:
+    """A refit would take several times as long, so the default method stands in for it."""
+    if plan.recipe.method.refits:
+        return replace(plan, recipe=Recipe(plan.target.model_copy(update={"method": None})))
+    return plan
+
+
+def of_memory(events: Iterable[Event]) -> Iterator[Event]:
     """The layers' events and findings come when the chosen mix is solved for the export."""
     return (event for event in events if isinstance(event, Finding) and event.code == "out-of-memory")

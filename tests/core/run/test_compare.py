@@ -18,10 +18,13 @@ from bitlathe.core.planning.measurements import MEASUREMENTS_NAME, read_measurem
 from bitlathe.core.planning.mixes import Comparison
 from bitlathe.core.project.output import work_folder
 from bitlathe.core.project.workfolder import comparison_path
+from bitlathe.core.run import trial_measuring
+from bitlathe.core.run.block.solve import solve
 from bitlathe.core.run.mixes.errors import StoredErrors
 from bitlathe.core.run.mixes.samples import split_samples
 from bitlathe.core.run.pipeline import run
 from bitlathe.core.run.stages import compare
+from bitlathe.core.run.trial import try_block
 
 EXL2 = {"format": "exl2", "bits": 3.3, "head_bits": 16}
 NARROW = {"hidden_size": 128, "intermediate_size": 64, "num_local_experts": 2, "num_experts_per_tok": 2}
@@ -149,6 +152,19 @@ def test_a_run_that_is_stopped_in_each_pass_or_damaged_gives_the_same_bytes(firs
     events, comparison = finished(job)
     assert details(events) == ["trying mixes on block 2"] and comparison == first.comparison
     assert weight_files(job.output) == weight_files(first.job.output)
+
+
+def test_a_trial_block_times_the_comparison_and_reports_none_of_its_layers(first, tmp_path, monkeypatch):
+    def slow_solve(*arguments):
+        yield from solve(*arguments)
+        clock[0] += 1000
+
+    clock = [0]
+    monkeypatch.setattr(trial_measuring, "solve", slow_solve)
+    monkeypatch.setattr(trial_measuring, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    events = list(try_block(small_job(first.job.model, tmp_path / "out", measurements=first.job.output, **EXL2)))
+    assert 6000 < of_type(events, "block")[0].eta_seconds < 7000  # three solves of two blocks
+    assert len(of_type(events, "layer")) == len(of_type(first.events, "layer")) / 2
 
 
 @pytest.mark.slow
