@@ -91,6 +91,10 @@ class Network(ABC):
         """[..., width] -> [..., hidden], without whatever else the blocks pass on."""
         return rows
 
+    def looked_up(self, weights: Weights, ids: Tensor) -> Tensor:
+        """The embeddings [batch, length, hidden], as the gradients at the first block's input refer to them."""
+        return self.embedder(weights)(ids)
+
     def module_of(self, block: nn.Module, linear: str) -> nn.Module:
         return block.get_submodule(self.module_path(f"{linear}.weight").removesuffix(".weight"))
 

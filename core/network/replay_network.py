@@ -73,7 +73,20 @@ class ReplayNetwork(Network):
         return lambda ids: self._replay.start(ids.to(self.device), self.dtype)
 
     def run_block(self, index: int, block: nn.Module, hidden: Tensor) -> Tensor:
-        return self._replay.run(index, block, hidden)
+        if index or not hidden.requires_grad:
+            return self._replay.run(index, block, hidden)
+
+        def attach(_module: nn.Module, _ids: object, looked_up: Tensor) -> Tensor:
+            """The first block's rows hold only ids. The gradient at what those look up goes to the states' place."""
+            place = self.hidden_states(hidden)[..., : looked_up.shape[-1]]
+            return looked_up + (place - place.detach()) if place.shape == looked_up.shape else looked_up
+
+        with self._model.get_input_embeddings().register_forward_hook(attach):
+            return self._replay.run(index, block, hidden)
+
+    def looked_up(self, weights: Weights, ids: Tensor) -> Tensor:
+        rows: Tensor = self._model.get_input_embeddings()(ids.to(self.device))
+        return rows
 
     def head(self, weights: Weights) -> Pass:
         return partial(self._logits, self._on_device(weights, self._postlude()))

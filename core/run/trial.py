@@ -16,6 +16,7 @@ from bitlathe.core.run.block.quantize import quantize_block
 from bitlathe.core.run.block.sensitivity import Sensitivity
 from bitlathe.core.run.block.solve import BlockResult
 from bitlathe.core.run.held_out import held_out_states, too_small
+from bitlathe.core.run.mixes.samples import split_samples
 from bitlathe.core.run.pace import Pace
 from bitlathe.core.run.preparation import Prepared, prepare
 from bitlathe.core.run.reading import SourceReader, block_sizes
@@ -69,6 +70,9 @@ def _measure(prepared: Prepared, work: WorkFolder, index: int) -> Generator[Even
     if recipe.fitted and not prepared.job.measurements:
         states = yield from _entering(prepared, work, index, measured_samples(prepared))
         yield from measuring.weigh(states)
+    if recipe.fitted and prepared.job.compare_mixes and (parts := split_samples(prepared.samples)):
+        states = yield from _entering(prepared, work, index, parts.solving)
+        yield from measuring.compare(states, sum(map(len, parts.judging)))
     return measuring
 
 

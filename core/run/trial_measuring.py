@@ -4,21 +4,27 @@ import time
 from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from bitlathe.core.events import Event
 from bitlathe.core.network.block_pass import BlockPass
 from bitlathe.core.network.loaded import LoadedBlock
-from bitlathe.core.network.states import States, advanced
+from bitlathe.core.network.states import States, Streams, advanced
 from bitlathe.core.run.block.backward import Backward
+from bitlathe.core.run.block.calibrate import CalibrationOptions, calibrate
 from bitlathe.core.run.block.kl_estimate import estimate_kl
 from bitlathe.core.run.block.observe import observe
 from bitlathe.core.run.block.sensitivity import UNKNOWN, Sensitivity
+from bitlathe.core.run.block.solve import solve
 from bitlathe.core.run.block.token_weights import TokenWeights
 from bitlathe.core.run.preparation import Prepared
+from bitlathe.core.run.stages.compare import CALIBRATIONS, JUDGED_PASSES, SOLVES, compared_plan, of_memory
 from bitlathe.core.run.stages.labels import gradients_at_head
 from bitlathe.core.run.stages.measured_samples import measured_samples
 from bitlathe.core.system.ranks import Ranks
 from bitlathe.kernels.memory import out_of_memory
+
+T = TypeVar("T")
 
 
 class TrialMeasuring:
@@ -74,3 +80,26 @@ class TrialMeasuring:
         if self.sensitivity is not UNKNOWN:
             yield from self._blocks.run([self._index], step)
             self.seconds += self._count * self._blocks.seconds
+
+    def compare(self, states: States, judged_tokens: int) -> Iterator[Event]:
+        """What comparing mixes does, once each. `states` are of the samples that they are solved on."""
+        prepared, following = self._prepared, self._scratch / "compared"
+        plan = compared_plan(prepared.plan)
+        options = CalibrationOptions(TokenWeights(states.lengths, [1.0] * len(states.lengths)))
+
+        def timed(times: float, work: Generator[Event, None, T]) -> Generator[Event, None, T]:
+            began = time.monotonic()
+            result = yield from work
+            self.seconds += times * self._count * (time.monotonic() - began)
+            return result
+
+        def step(block: LoadedBlock) -> Iterator[Event]:
+            attempt = partial(advanced, block.network, block.index, block.module, states, following)
+            passes = JUDGED_PASSES * judged_tokens / sum(states.lengths)
+            yield from timed(passes, block.backoff.over_samples(states.longest, attempt))
+            calibration = None
+            if plan.recipe.method.needs_data:
+                calibration = yield from timed(CALIBRATIONS, calibrate(block, Streams(states), following, options))
+            yield from timed(SOLVES, solve(block, calibration, plan, prepared.plain_dtype, {}))
+
+        yield from of_memory(self._blocks.run([self._index], step))

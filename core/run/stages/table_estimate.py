@@ -93,7 +93,7 @@ def _head_costs(weights: Weights, network: Network, states: States) -> tuple[Cos
 
 def _lookup_costs(weights: Weights, network: Network, lookups: EmbeddingCosts) -> Costs:
     ids = lookups.rows.argsort(descending=True)[:PROBED_TOKENS]
-    looked_up = network.hidden_states(network.embedder(weights)(ids[None])).float().square().sum()
+    looked_up = network.looked_up(weights, ids[None]).float().square().sum()
     gain = looked_up / weights.embedding()[ids].float().square().sum().clamp(min=1e-30)  # some scale their embedding
     return Costs(lookups.rows.to(network.device), gain * lookups.columns.to(network.device))
 
