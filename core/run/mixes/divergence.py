@@ -9,7 +9,8 @@ from bitlathe.core.network.network import Network
 from bitlathe.core.network.readout import Readout
 from bitlathe.core.network.states import States
 from bitlathe.core.network.weights import Weights
-from bitlathe.core.run.stages.labels import LOGITS_AT_ONCE
+
+LOGITS_AT_ONCE = 1 << 22  # for each model
 
 
 class Divergence:
