@@ -15,7 +15,7 @@ from bitlathe.core.formats.tensor_types import LatentSplit
 from bitlathe.core.formats.weights import QuantizedWeight
 from bitlathe.core.methods.catalog import METHODS, Method
 from bitlathe.core.methods.hessian import damped
-from bitlathe.core.methods.quantizers.base import Problem
+from bitlathe.core.methods.quantizers.base import Problem, join_rows
 from bitlathe.core.methods.quantizers.registry import grid_quantizer, quantizer_for
 from bitlathe.core.methods.sensitivity import Fisher
 from bitlathe.core.methods.solver import Solver
@@ -90,7 +90,7 @@ def rounded_alone(scheme: Scheme, name: str, weight: Tensor, device: torch.devic
     """The packed tensors of a matrix whose inputs are not measured, such as an embedding. `path` precedes its name."""
     quantizer, solver, packed = quantizer_for(scheme), Solver(METHODS["rtn"], None), []
     for band in weight.split(max(1, WEIGHTS_AT_ONCE // weight.shape[1])):
-        (part,) = quantizer.solve_bands([band], band.abs().amax(0).to(device).float(), solver)
+        part = join_rows(quantizer.solve_bands([band], band.abs().amax(0).to(device).float(), solver))
         if not part.dequantize().isfinite().all():
             cause = f"{path}{name} has weights too large for this format's 16-bit scales."
             raise BadWeights(f"{cause} Keep it in 16 bit with --skip, or check the source model.", path + name)
