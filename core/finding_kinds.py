@@ -153,8 +153,40 @@ _SOURCE = (
     FindingKind(
         "text-only",
         "the export holds the language model alone",
-        "A GGUF file gets no vision or audio tower, so it takes only text.",
+        "The model's tower cannot be written as a projector file. Allowing this also leaves out one that can.",
         loads_anyway=True,
+    ),
+    FindingKind("projector-file", "the vision tower gets a file of its own", public=True),
+    FindingKind(
+        "pictures-differ",
+        "llama.cpp 9222 computes this model's pictures a little differently",
+        "Later builds have mended it, and read the same files.",
+        public=True,
+        caution="llama.cpp 9222 computes this family's pictures a little differently. Use a newer build.",
+    ),
+    FindingKind(
+        "sound-left-out",
+        "the export takes no sound",
+        "A projector file gets the tower for pictures alone.",
+        public=True,
+        caution="The model's tower for sound is left out.",
+    ),
+    FindingKind(
+        "projector-unused",
+        "the projector file is missing, or is another model's",
+        "The model is served without one, and takes only text.",
+    ),
+    FindingKind(
+        "projector-damaged",
+        "the projector file is damaged",
+        "If allowed, the model is served without it.",
+        remedy="Copy it again.",
+        loads_anyway=True,
+    ),
+    FindingKind(
+        "ollama-text-only",
+        "in Ollama the export takes only text",
+        "Ollama 0.24 runs only the projector files of SmolVLM and Mistral 3 rightly, so the Modelfile omits others.",
         public=True,
     ),
     FindingKind(

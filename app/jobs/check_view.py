@@ -129,6 +129,8 @@ def show_gguf(report: "GgufReport") -> None:
     size = f"{describe_bytes(report.header.size_bytes)}, {report.bits_per_weight:.2f} bits a weight"
     template = "a chat template" if report.has_chat_template else "no chat template"
     _line(console, f"GGUF {report.quant or 'of no named mix'}; {size}; {template}; for {report.engine.title}")
+    if report.projector:
+        _line(console, f"With the projector {report.projector.path.name}, of {describe_bytes(report.projector_bytes)}")
     if fit:
         _show_fit(console, fit)
     console.print()

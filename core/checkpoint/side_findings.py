@@ -7,10 +7,17 @@ from bitlathe.core.architecture.heads import takes_input
 from bitlathe.core.checkpoint.adapters.adapter import Adapter
 from bitlathe.core.checkpoint.credits import licence_findings
 from bitlathe.core.checkpoint.files.documents import CONFIG, MAX_BYTES, read_if_sound
+from bitlathe.core.checkpoint.files.image_settings import (
+    IMAGE_PROCESSOR,
+    PROCESSOR,
+    image_settings,
+    processor_documents,
+)
 from bitlathe.core.checkpoint.files.listing import lists_weights, matches_any
 from bitlathe.core.checkpoint.files.locating import config_folder, file_names
 from bitlathe.core.checkpoint.files.side_files import side_files
 from bitlathe.core.checkpoint.origin import Origin
+from bitlathe.core.checkpoint.projector_findings import projector_findings
 from bitlathe.core.checkpoint.tokenizer.files import tokenizer_files
 from bitlathe.core.checkpoint.tokenizer.gguf_rules import RULE_FILES, rule_findings
 from bitlathe.core.engines.engine import Engine
@@ -18,8 +25,6 @@ from bitlathe.core.events import Finding
 from bitlathe.core.system.locations import is_local
 from bitlathe.core.system.text import printable
 
-IMAGE_PROCESSOR = "preprocessor_config.json"
-PROCESSOR = "processor_config.json"
 # What an export has anew, or what only describes the source's weights or its download.
 REPLACED = (
     *("config.json", "README.md", "model*.safetensors", "pytorch_model*.bin", "*.index.json", "*quant*config.json"),
@@ -31,7 +36,11 @@ MOST_NAMED = 40
 def side_file_findings(folder: Path | None, adapter: Adapter | None, engine: Engine) -> Iterator[Finding]:
     """With no `folder` the files are not here yet. A run asks again before it fetches weights."""
     if folder:
-        yield from rule_findings(folder, adapter) if engine.own_tokenizer else missing_processor(folder, adapter)
+        if engine.own_tokenizer:
+            yield from rule_findings(folder, adapter)
+            yield from projector_findings(folder, adapter)
+        else:
+            yield from missing_processor(folder, adapter)
         yield from too_new_for(engine, folder, adapter)
         yield from licence_findings(folder, adapter.folder if adapter else None)
 
@@ -49,7 +58,7 @@ def missing_processor(folder: Path, adapter: Adapter | None) -> Iterator[Finding
         return
     if not takes_input(read_if_sound(folder / CONFIG, MAX_BYTES), "vision_config"):
         return
-    if _has_image_processor(folder) or (adapter and _has_image_processor(adapter.folder)):
+    if image_settings(processor_documents(folder, adapter.folder if adapter else None)):
         return
     message = (
         f"This model takes images, but has no image processor: neither a readable {IMAGE_PROCESSOR} nor an "
@@ -89,9 +98,3 @@ def left_out(source: Path, also: Collection[str] = ()) -> Iterator[Finding]:
         message = f"Not copied, as no loader needs them: {listed}."
         advice = "Copy any that you mean to publish into the export yourself."
         yield Finding(code="files-left-out", severity="info", message=message, advice=advice)
-
-
-def _has_image_processor(folder: Path) -> bool:
-    if read_if_sound(folder / IMAGE_PROCESSOR, MAX_BYTES):
-        return True
-    return bool(read_if_sound(folder / PROCESSOR, MAX_BYTES).get("image_processor"))

@@ -20,12 +20,17 @@ LONGEST_NAME = 80  # characters in one part of an Ollama model's name
 # Each tensor names its own type, and every backend has a kernel for each.
 ANY_TYPE = Layers((Kernel("ggml", bits=tuple(range(1, 33))),))
 GGUF = Support(ANY_TYPE, ANY_TYPE, ANY_TYPE, ANY_TYPE, mixes_bits=True, mixes_experts=True)
+_SCALED_OTHERWISE = ("qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe", "mistral3")  # by Ollama's own code
 _refusal = lru_cache(maxsize=4)(refusal)  # it lists every tensor, and the advice asks for each of its plans
 _metadata = lru_cache(maxsize=4)(metadata)
 
 
 def server_words(file: str, flags: Sequence[str]) -> list[str]:
     return ["llama-server", "-m", file, *flags, *LOOPBACK, "--offline"]
+
+
+def projector_flags(projector: Path) -> tuple[str, ...]:
+    return "--mmproj", str(projector.absolute())
 
 
 def model_name(file: Path) -> str:
@@ -87,7 +92,7 @@ class Ollama(LlamaCpp):
             return "its own code for this family passes over groups of experts, and it loads only some of the sizes"
         has_usual_windows = "attention.sliding_window_pattern" not in keys and keys.get("rope.freq_base_swa") == 1e4
         cases = {
-            "with rope scaling": name in ("qwen3", "qwen3moe", "mistral3") and "rope.scaling.type" in keys,
+            "with rope scaling": name in _SCALED_OTHERWISE and "rope.scaling.type" in keys,
             "with such sliding windows": name == "gemma3" and not has_usual_windows,
             "with experts behind a latent projection": bool(keys.get("moe_latent_size")),
         }

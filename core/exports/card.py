@@ -70,7 +70,7 @@ def write_model_card(
         "In this folder:",
         _indented(finished.serve_command),
         *(f"{heading}:\n\n{_indented(command)}" for heading, command in finished.other_commands),
-        *(finding.message for finding in findings if finding.code == "ollama-template"),
+        *(finding.message for finding in findings if finding.code in ("ollama-template", "ollama-text-only")),
         "## Settings",
         _table(("Setting", "Value"), _settings(plan, job)),
         "## Quality",
@@ -172,6 +172,8 @@ def _settings(plan: Plan, job: Job) -> dict[str, str]:
     rows["Parameters quantized"] = f"{plan.quantized_share:.1%}"
     for key, width in plan.config_changes.items():
         rows[f"Zero-padded `{key}`"] = f"{plan.source.config[key]} to {width}"
+    if plan.tower_file:
+        rows["Vision tower"] = "Unquantized, in the `mmproj` file"
     if plan.scheme.container.joined_suffix:  # each tensor names its own type
         return rows
     if plan.eight_bit:

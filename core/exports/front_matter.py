@@ -20,7 +20,7 @@ def front_matter(plan: Plan, made_from: Sequence[Credit], export: Path) -> str:
     task = plan.architecture.output.task
     licensed = next((each for each in made_from if each.stated("license")), model)
     licence = _licence(licensed, export, "" if licensed is model else f"{ADAPTER_LICENCES}/")
-    has_towers = plan.architecture.towers and not plan.scheme.container.joined_suffix
+    has_towers = plan.tower_file if plan.scheme.container.joined_suffix else plan.architecture.towers
     takes_images = has_towers and "vision_config" in plan.architecture.document
     pipeline = WITH_PICTURES if takes_images and task == "generate" else PIPELINES[task]
     tags = ["bitlathe", plan.scheme.container.name]

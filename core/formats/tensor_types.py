@@ -2,13 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bitlathe.core.architecture.description import Linear
-from bitlathe.core.architecture.model import Architecture
+from bitlathe.core.architecture.model import Architecture, Shapes
+from bitlathe.core.events import Finding
 from bitlathe.core.formats.numbers import Numbers
+from bitlathe.core.formats.tower_file import TowerFile
 
 TypeName = str | None  # None: 16 bit
 
@@ -47,6 +49,12 @@ class TensorTypes(ABC):
     @abstractmethod
     def header_bytes(self, model: Architecture) -> range:
         """The usual size of the rest of the file, which the tokenizer makes up, to the most that is known."""
+
+    @abstractmethod
+    def tower_file(
+        self, model: Architecture, stored: Shapes | None, allow: Collection[str]
+    ) -> tuple[TowerFile | None, list[Finding]]:
+        """The file for the model's vision tower, if it gets one. `stored` is what the source carries, if known."""
 
     @abstractmethod
     def of_quant(self, model: Architecture, quant: str) -> dict[Matrix, TypeName]:

@@ -1,7 +1,7 @@
 """What an export carries unquantized beside the language model: vision towers and multi-token-prediction layers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bitlathe.core.architecture.model import MAX_BLOCKS, Architecture, Shapes
 from bitlathe.core.architecture.names import carried_modules
@@ -23,6 +23,7 @@ class Carried:
     tower_bytes: int  # that part which a server loads
     parameters: int
     partial: bool = False  # a tower of unknown size is left out
+    shapes: Shapes | None = field(default=None, compare=False)  # None: the headers are not at hand
 
 
 def find_carried(architecture: Architecture, headers: Headers | None) -> Carried:
@@ -41,7 +42,7 @@ def find_carried(architecture: Architecture, headers: Headers | None) -> Carried
     size = sum((FLOAT32 if name in wide else PLAIN) * math.prod(shape) + HEADER_ENTRY for name, shape in shapes.items())
     towers = tuple(f"{tower}." for tower in architecture.towers)
     served = sum(PLAIN * math.prod(shape) for name, shape in shapes.items() if name.startswith(towers))
-    return Carried(_modules(architecture, shapes), size, served, _parameters(shapes))
+    return Carried(_modules(architecture, shapes), size, served, _parameters(shapes), shapes=shapes)
 
 
 def _from_config(architecture: Architecture) -> Carried:

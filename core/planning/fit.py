@@ -166,14 +166,16 @@ def _llama_fit(architecture: Architecture, held: Held, engine: Engine, target: T
         notes.append(Finding(code="cache-8-bit", severity="info", message=message, setting="context"))
     if not (memory and memory.machine):  # the embedding stays in main memory, so a tied head is a second copy
         held = replace(held, first=0, tied=False)
+    picture_bytes, picture_flags = llama_memory.for_pictures(held.tower, context)
     fits = []
     for run in filter(None, stages(len(architecture.blocks), target.pp)):
         windows = [(cache, window_of(architecture, engine, cache)) for cache in (caches or ())[run.start : run.stop]]
         growing = sum(llama_memory.token_bytes(cache, narrow) for cache, window in windows if not window)
-        flags = engine.limit_flags(context, None) + (engine.narrow_cache if narrow else ())
+        flags = engine.limit_flags(context, None) + (engine.narrow_cache if narrow else ()) + picture_flags
         fit = Fit(held.on(run), None if caches is None else growing, flags=flags, notes=tuple(notes), spills=True)
         if memory:
             overhead = memory.reserved_bytes + compute_bytes(architecture, run, context, limits)
+            overhead += picture_bytes if run.start == 0 else 0
             request = max(1, sum(cache_bytes(cache, window, context, limits, narrow) for cache, window in windows))
             room = max(0, memory.size_bytes - overhead - fit.weight_bytes)
             fit = replace(

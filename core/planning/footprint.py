@@ -8,6 +8,7 @@ from bitlathe.core.architecture.model import Architecture, Shapes
 from bitlathe.core.engines.units import Unit, row_extents
 from bitlathe.core.formats.choices import HEADER_ENTRY, PLAIN
 from bitlathe.core.formats.format import Scheme, file_bytes
+from bitlathe.core.formats.tower_file import TowerFile
 from bitlathe.core.planning.server import Loading, Server
 
 FLOAT32 = 4  # bytes
@@ -57,11 +58,13 @@ class Held:
     head: int
     tied: bool  # the head is the embedding, so that a lone stage has one copy
     partial: bool = False  # a tower of unknown size is left out
+    tower: TowerFile | None = None  # one that is loaded from a file of its own
 
     def on(self, stage: range) -> int:
         is_first, is_last = stage.start == 0, stage.stop == len(self.blocks)
         head = self.head if is_last and not (is_first and self.tied) else 0
-        return sum(self.blocks[stage.start : stage.stop]) + (self.first if is_first else 0) + head
+        first = self.first + (self.tower.data_bytes if self.tower else 0)
+        return sum(self.blocks[stage.start : stage.stop]) + (first if is_first else 0) + head
 
     def plus(self, extra: int) -> "Held":
         """The same, with these bytes spread over the blocks."""

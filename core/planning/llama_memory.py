@@ -14,6 +14,7 @@ from bitlathe.core.engines.engine import Engine, ServerLimits
 from bitlathe.core.engines.gpus import APPLE, CPU, GIB, machine_kind, memory_of
 from bitlathe.core.formats.choices import PLAIN
 from bitlathe.core.formats.gguf.types import TYPES
+from bitlathe.core.formats.tower_file import TowerFile
 from bitlathe.core.planning.footprint import FLOAT32
 from bitlathe.core.planning.overhead import CUDA_CONTEXT
 from bitlathe.core.settings import Target
@@ -85,6 +86,14 @@ def compute_bytes(architecture: Architecture, blocks: range, context: int, limit
     if blocks.stop == len(architecture.blocks):
         peak = max(peak, FLOAT32 * (architecture.config.size("vocab_size") + 2 * hidden))
     return tokens * peak
+
+
+def for_pictures(tower: TowerFile | None, context: int) -> tuple[int, tuple[str, ...]]:
+    """A tower's own buffer, and the flags that keep a picture within the context."""
+    if tower is None:
+        return 0, ()
+    tokens = tower.tokens_within(context)
+    return tokens * tower.token_bytes, ("--image-max-tokens", str(tokens)) if tokens < tower.picture_tokens else ()
 
 
 def _block_values(block: Block, hidden: int) -> int:

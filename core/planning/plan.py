@@ -10,11 +10,13 @@ from bitlathe.core.architecture.description import Linear
 from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.engines.engine import Engine
 from bitlathe.core.engines.layers import head_paths, unit_paths
+from bitlathe.core.engines.llama_cpp import projector_flags
 from bitlathe.core.engines.units import Place
 from bitlathe.core.events import Finding
 from bitlathe.core.findings import apply_allow, errors_among, loading_verdict
 from bitlathe.core.formats.format import Scheme, file_bytes
 from bitlathe.core.formats.tensor_types import LatentSplit
+from bitlathe.core.formats.tower_file import TowerFile
 from bitlathe.core.planning.carried import Carried
 from bitlathe.core.planning.fit import Fit, find_fit
 from bitlathe.core.planning.fixes import Fix
@@ -46,6 +48,7 @@ class Plan:
     # Other quantized matrices, by their full names. No input of theirs is measured. A tied embedding is the head.
     rounded: Mapping[str, Scheme] = field(default_factory=dict)
     room_bytes: int = 0  # part of `size_bytes`, for wider units
+    tower_file: TowerFile | None = None  # where a vision tower is written apart
 
     @property
     def target(self) -> Target:
@@ -184,9 +187,11 @@ class Plan:
             paths.setdefault(self.head, []).extend(head_paths(model))
         return paths
 
-    def serve_command(self, output: Path, dtype: str | None = None) -> str:
+    def serve_command(self, output: Path, dtype: str | None = None, projector: Path | None = None) -> str:
         """The line that serves the export as it was planned. A dtype that the kernels need wins over `dtype`."""
         flags = serve_flags(self.verdicts) + self.fit.flags
+        if projector:
+            flags = projector_flags(projector) + flags
         if dtype and "--dtype" not in flags:
             flags += ("--dtype", dtype)
         return self.engine.serve_line(output, self.architecture, self.target, flags)

@@ -32,6 +32,9 @@ def with_types(untyped: Plan, skipped: Collection[Place]) -> TypedPlan:
     size, sizes = _size(plan), _sizes(chosen)
     if size < sizes.start:
         or_pad = f", or let it be padded, which needs {at_least(_sizes(best).start)}" if best is not chosen else ""
+        if plan.tower_file:
+            tower = describe_bytes(plan.tower_file.size_bytes)
+            or_pad += f", or leave out its vision tower's {tower} with --allow text-only"
         raise Refused(
             f"{plan.target.size} is too small: in the smallest types that its rows allow, this model needs "
             f"{at_least(sizes.start)}. Ask for more{or_pad}.",

@@ -17,10 +17,10 @@ from bitlathe.core.planning.plan import Plan
 
 @dataclass(frozen=True)
 class TypedPlan(Plan):
-    """It leaves out towers and draft layers, and stores a tied table once."""
+    """It leaves out draft layers, stores a tied table once, and a vision tower in a file of its own."""
 
     label: str = ""  # its mix, or the one that is nearest in size
-    header_bytes: int = 0
+    header_bytes: int = 0  # of all its files
     pinned: frozenset[str] = frozenset()  # the matrices whose type the user has chosen, by their source
 
     @staticmethod
@@ -28,8 +28,11 @@ class TypedPlan(Plan):
         """With no types yet."""
         values = {each.name: getattr(plan, each.name) for each in fields(Plan)}
         typed = TypedPlan(**values)
-        header_bytes = typed.tensor_types.header_bytes(plan.architecture).start
-        return replace(typed, carried=Carried([], 0, 0, 0), header_bytes=header_bytes)
+        tower, findings = typed.tensor_types.tower_file(plan.source, plan.carried.shapes, plan.target.allow)
+        header_bytes = typed.tensor_types.header_bytes(plan.architecture).start + (tower.header_bytes if tower else 0)
+        carried = Carried([], tower.data_bytes, tower.data_bytes, tower.parameters) if tower else Carried([], 0, 0, 0)
+        remarks = (*plan.remarks, *findings)
+        return replace(typed, carried=carried, header_bytes=header_bytes, tower_file=tower, remarks=remarks)
 
     @property
     def tensor_types(self) -> TensorTypes:
@@ -55,16 +58,18 @@ class TypedPlan(Plan):
     @cached_property
     def fixed_bytes(self) -> int:
         """All but the matrices."""
-        return self.header_bytes + sum(self.tensor_types.other_bytes(self.architecture).values())
+        others = sum(self.tensor_types.other_bytes(self.architecture).values())
+        return self.header_bytes + others + self.carried.size_bytes
 
     @cached_property
     def size_bytes(self) -> int:
-        """The size of the file. Only its header is estimated, until the tokenizer is read."""
+        """The size of its files. Only their headers are estimated, until the tokenizer is read."""
         return self.fixed_bytes + bytes_of(self.types) + self.room_bytes
 
     @cached_property
     def quantized_share(self) -> float:
-        return sum(matrix.parameters for matrix, name in self.types.items() if name) / self.architecture.parameters
+        quantized = sum(matrix.parameters for matrix, name in self.types.items() if name)
+        return quantized / (self.architecture.parameters + self.carried.parameters)
 
     @cached_property
     def kept(self) -> frozenset[Place]:
@@ -131,7 +136,8 @@ class TypedPlan(Plan):
                 head = matrix.sizes[name]
             if matrix.source != model.head_weight or model.tied:
                 sizes[matrix.block] += matrix.sizes[name]
-        return Held(tuple(sizes[index] for index in range(len(model.blocks))), sizes[None], head, model.tied)
+        blocks = tuple(sizes[index] for index in range(len(model.blocks)))
+        return Held(blocks, sizes[None], head, model.tied, tower=self.tower_file)
 
 
 def bytes_of(types: Mapping[Matrix, TypeName]) -> int:

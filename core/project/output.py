@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from bitlathe.core.checkpoint.files.digests import whole_digest
 from bitlathe.core.checkpoint.files.documents import CONFIG
+from bitlathe.core.checkpoint.files.gguf_files import PROJECTOR_PREFIX
 from bitlathe.core.errors import Refused, RunFailed
 from bitlathe.core.project.contents import (
     INCOMING_NAME,
@@ -55,11 +56,11 @@ def outgoing_folder(work: Path) -> Path:
 
 def holds_model(folder: Path) -> bool:
     """Whether it has the file by which loaders take a folder for a model. An export gets that last."""
-    return (folder / CONFIG).exists() or any(folder.glob("*.gguf"))
+    return (folder / CONFIG).exists() or any(map(_marks_model, folder.glob("*.gguf")))
 
 
 def _marks_model(path: Path) -> bool:
-    return path.name == CONFIG or path.suffix == ".gguf"
+    return path.name == CONFIG or (path.suffix == ".gguf" and not path.name.startswith(PROJECTOR_PREFIX))
 
 
 def find_log(folder: Path) -> Path:

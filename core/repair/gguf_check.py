@@ -3,14 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from gguf import LlamaFileType
 
 from bitlathe.core.architecture.model import Architecture
+from bitlathe.core.checkpoint.files.gguf_files import PROJECTOR_PREFIX
 from bitlathe.core.checkpoint.files.gguf_header import AGAIN, GgufHeader, read_gguf
 from bitlathe.core.checkpoint.gguf.model import GgufModel, UnreadModel, describe_gguf
+from bitlathe.core.checkpoint.gguf.projector import is_for, needs_of, read_projector
 from bitlathe.core.checkpoint.tokenizer.splitting import KNOWN_SPLITTINGS
 from bitlathe.core.engines.engine import Engine
 from bitlathe.core.engines.registry import ENGINES, engine_for
@@ -21,7 +25,9 @@ from bitlathe.core.formats.gguf.families.tensors import EMBEDDING, HEAD
 from bitlathe.core.planning.fit import Fit, find_fit
 from bitlathe.core.planning.footprint import Held
 from bitlathe.core.planning.verification import doubts
+from bitlathe.core.project.contents import read_list
 from bitlathe.core.settings import Target
+from bitlathe.core.system.text import printable
 
 FORMAT = "gguf"
 
@@ -40,6 +46,11 @@ class GgufReport:
     architecture: Architecture | None  # None: the model is not one that is read, and nor is its fit known
     fit: Fit | None
     findings: list[Finding]
+    projector: GgufHeader | None = None  # the one that it is served with
+
+    @property
+    def projector_bytes(self) -> int:
+        return self.projector.size_bytes if self.projector else 0
 
     @property
     def loads(self) -> bool | None:
@@ -96,7 +107,9 @@ class GgufReport:
             "tensors_checked": self.architecture is not None,
             "group_size": None,
             "config_changes": {},
-            "size_bytes": self.header.size_bytes,
+            "size_bytes": self.header.size_bytes + self.projector_bytes,
+            "projector": str(self.projector.path) if self.projector else None,
+            "projector_bytes": self.projector_bytes,
             "layers": [],
             "quantization_config": {},
             "quant": self.quant,
@@ -116,17 +129,41 @@ def check_gguf(model: str, target: Target) -> GgufReport:
     if target.tp != 1:
         raise Refused(f"{engine.title} {engine.without_tp}. Leave out --tp.", "tp")
     header = read_gguf(model)
+    projector, of_projector = _projector(header)
     try:
         described = describe_gguf(header)
     except UnreadModel as error:
         unread = Finding(code="gguf-unchecked", severity="warning", message=str(error))
-        return GgufReport(header, engine, None, None, [unread])
+        return GgufReport(header, engine, None, None, apply_allow([unread, *of_projector], target.allow), projector)
     architecture = described.architecture
-    fit = find_fit(architecture, _held(header, described), engine, target.model_copy(update={"format": FORMAT}))
-    findings = apply_allow(
-        [*_tokenizer_findings(header, architecture), *doubts(architecture, engine), *fit.findings], target.allow
-    )
-    return GgufReport(header, engine, architecture, fit, findings)
+    held = replace(_held(header, described), tower=needs_of(projector) if projector else None)
+    fit = find_fit(architecture, held, engine, target.model_copy(update={"format": FORMAT}))
+    findings = [*_tokenizer_findings(header, architecture), *of_projector, *doubts(architecture, engine), *fit.findings]
+    return GgufReport(header, engine, architecture, fit, apply_allow(findings, target.allow), projector)
+
+
+def _projector(model: GgufHeader) -> tuple[GgufHeader | None, list[Finding]]:
+    try:
+        projector = read_projector(model)
+    except Refused as error:
+        return None, [Finding(code="projector-damaged", severity="error", message=str(error))]
+    if projector and is_for(projector, model):
+        return projector, []
+    if projector:
+        message = f"{projector.path} is not for a model of this width, so it is not used."
+    elif missing := _listed_projector(model.path):
+        message = f"The export was made with {printable(missing)}, which is missing. Without it, it takes only text."
+    else:
+        return None, []
+    advice = "Put the model's own projector file beside it."
+    return None, [Finding(code="projector-unused", severity="warning", message=message, advice=advice)]
+
+
+def _listed_projector(model: Path) -> str:
+    with suppress(Refused, OSError):
+        if model.name in (listed := read_list(model.parent).files):
+            return next((name for name in listed if name.startswith(PROJECTOR_PREFIX) and name != model.name), "")
+    return ""
 
 
 def _held(header: GgufHeader, model: GgufModel) -> Held:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from bitlathe.core.checkpoint.credits import Credit, credits_of
+from bitlathe.core.checkpoint.files.gguf_files import find_gguf
 from bitlathe.core.checkpoint.side_findings import left_out
 from bitlathe.core.evaluation.assessment import Assessment
 from bitlathe.core.events import Finding, Finished, Scores
@@ -33,8 +34,13 @@ def finish(
     overflows = "float16-overflow" in codes
     container = prepared.plan.scheme.container
     weights = sorted(work.outgoing.glob(f"*{container.joined_suffix or '.safetensors'}"))
-    served = job.output / weights[0].name if container.joined_suffix else job.output
-    command = prepared.plan.serve_command(served, "bfloat16" if overflows and not container.joined_suffix else None)
+    served, projector = job.output, None
+    if container.joined_suffix:
+        model = find_gguf(work.outgoing)
+        served = job.output / model.name
+        projector = next((job.output / path.name for path in weights if path != model), None)
+    dtype = "bfloat16" if overflows and not container.joined_suffix else None
+    command = prepared.plan.serve_command(served, dtype, projector)
     finished = Finished(
         output=str(job.output),
         seconds=seconds,

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from bitlathe.core.checkpoint.files.gguf_files import find_gguf, is_gguf
 from bitlathe.core.checkpoint.files.locating import download
 from bitlathe.core.engines.engine import Engine
-from bitlathe.core.engines.llama_cpp import LLAMA_CPP, OLLAMA, model_name, server_words
+from bitlathe.core.engines.llama_cpp import LLAMA_CPP, OLLAMA, model_name, projector_flags, server_words
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Finding, Phase, Started, parse_event
 from bitlathe.core.findings import errors_among, refuse_errors
@@ -164,5 +164,7 @@ def _file_command(served: Served, target: Target) -> _Command:
     """llama.cpp serves more families than we can read, and for those only the context is planned."""
     found = check_gguf(str(served.path), target)
     flags = found.fit.flags if found.fit else found.engine.limit_flags(target.context, None)
+    if found.projector:
+        flags = projector_flags(found.projector.path) + flags
     words = server_words(str(served.path), flags) if found.engine is LLAMA_CPP else [found.engine.name]
     return _Command(words, found.engine, target, found.findings)

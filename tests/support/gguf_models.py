@@ -65,6 +65,7 @@ MODELS = {
     "gemma4-edge": _derived("gemma4-edge", **GEMMA4),
     "gemma4-unified": _derived("gemma4_unified", **GEMMA4),
     "qwen3-moe": _written("qwen3_moe", moe_intermediate_size=256),
+    "qwen3-vl-moe": _derived("qwen3-vl-moe", moe_intermediate_size=256),
     "granite-moe": _written("granitemoe"),
     "glm4-moe": _written("glm4_moe", **GROUPS),
     "deepseek-v2": _written("deepseek_v2_lite", rope_scaling=_deepseek_yarn(0.707), num_nextn_predict_layers=0),

@@ -17,6 +17,9 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("BITLATHE_LLAMA_BIN") or ROOT / ".venv-llama" / "bin")
 PATIENCE = 600  # seconds
+PICTURE = "<__media__>"
+# conda-forge's build has only SSE3, with which a real tower takes minutes. It takes this backend for a GPU.
+ON_BLAS = {"MTMD_BACKEND_DEVICE": "BLAS"}
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -51,18 +54,33 @@ def _run(words, check=True, environment=None):
     return done
 
 
-def log_probabilities(file, ids):
+def log_probabilities(file, ids, picture=None):
     """[tokens, vocabulary]: what llama.cpp predicts after each of the ids, with its cache in float32."""
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "logits"
         request = Path(scratch) / "request.json"
         asked = {"library": str(library("llama")), "model": str(file), "ids": list(map(int, ids)), "out": str(out)}
-        request.write_text(json.dumps(asked))
+        request.write_text(json.dumps(asked | {"picture": picture}))
         # In a process of its own, as llama.cpp aborts on a bad file, and brings another MKL than torch's.
-        _run([sys.executable, "-I", "-S", Path(__file__).with_name("llama_logits.py"), request])
+        _run(
+            [sys.executable, "-I", "-S", Path(__file__).with_name("llama_logits.py"), request],
+            environment=os.environ | ON_BLAS,
+        )
         logits = np.fromfile(out, np.float32).reshape(len(ids), -1).astype(np.float64)
     logits -= logits.max(axis=1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def after_picture(file, projector, picture, prompt, ids, context=512):
+    """For a prompt with PICTURE in it: its ids, with None for a picture's tokens; the tower's output for those;
+    and the log-probabilities after each of the `ids` that follow."""
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch) / "embeddings"
+        paths = {"library": library("mtmd"), "projector": projector, "file": picture, "out": out}
+        asked = {name: str(path) for name, path in paths.items()} | {"prompt": prompt, "context": context}
+        predicted = log_probabilities(file, ids, asked)
+        shown = json.loads(out.with_suffix(".json").read_text())
+        return shown, np.fromfile(out, np.float32).reshape(shown.count(None), -1), predicted
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """Writes the float32 logits that libllama gives for some token ids. llama_cpp.py runs it, with a file of JSON.
 
-The structures are those of build 9222's llama.h.
+The structures are those of build 9222's llama.h and mtmd.h.
 """
 
 import ctypes
 import json
 import sys
-from ctypes import c_bool, c_char_p, c_float, c_int32, c_size_t, c_void_p
+from ctypes import POINTER, addressof, byref, c_bool, c_char_p, c_float, c_int8, c_int32, c_size_t, c_void_p
 from pathlib import Path
 
 
@@ -43,30 +43,80 @@ class Batch(ctypes.Structure):
     _fields_ = _fields((c_int32, "n_tokens"), (c_void_p, "token embd pos n_seq_id seq_id logits"))
 
 
-def main(request):
-    llama = ctypes.CDLL(request["library"])
+class PictureParameters(ctypes.Structure):
+    _fields_ = _fields(
+        (c_bool, "use_gpu print_timings"),
+        (c_int32, "n_threads"),
+        (c_void_p, "image_marker media_marker"),
+        (c_int32, "flash_attn_type"),
+        (c_bool, "warmup"),
+        (c_int32, "image_min_tokens image_max_tokens"),
+        (c_void_p, "cb_eval cb_eval_user_data"),
+    )
+
+
+class Text(ctypes.Structure):
+    _fields_ = _fields((c_char_p, "text"), (c_bool, "add_special parse_special"))
+
+
+def caller(path):
+    library = ctypes.CDLL(path)
 
     def call(name, result, *arguments):
-        function = getattr(llama, name)
+        function = getattr(library, name)
         function.restype = result
-        return function(*arguments)
+        returned = function(*arguments)
+        return c_void_p(returned) if result is c_void_p else returned
 
-    ids = request["ids"]
+    return call
+
+
+def show_picture(request, model, context):
+    """Feeds the prompt's chunks to the context, and gives the next position. Saves their ids and the tower's output."""
+    call, out = caller(request["library"]), Path(request["out"])
+    settings = call("mtmd_context_params_default", PictureParameters)
+    settings.use_gpu, settings.warmup, settings.n_threads, settings.flash_attn_type = True, False, 1, 0  # see ON_BLAS
+    settings.image_min_tokens = 1  # or a small picture is enlarged
+    tower = call("mtmd_init_from_file", c_void_p, request["projector"].encode(), model, settings)
+    assert tower, "llama.cpp did not load the projector"
+    bitmap = call("mtmd_helper_bitmap_init_from_file", c_void_p, tower, request["file"].encode())
+    chunks, text = call("mtmd_input_chunks_init", c_void_p), Text(request["prompt"].encode(), False, True)
+    assert call("mtmd_tokenize", c_int32, tower, chunks, byref(text), byref(bitmap), c_size_t(1)) == 0
+    position, ids, embeddings = c_int32(0), [], b""
+    for number in range(call("mtmd_input_chunks_size", c_size_t, chunks)):
+        chunk = call("mtmd_input_chunks_get", c_void_p, chunks, c_size_t(number))
+        count = call("mtmd_input_chunk_get_n_tokens", c_size_t, chunk)
+        fed = tower, context, chunk, position.value, 0, request["context"], False, byref(position)
+        assert call("mtmd_helper_eval_chunk_single", c_int32, *fed) == 0, "llama.cpp did not decode the prompt"
+        if call("mtmd_input_chunk_get_type", c_int32, chunk):
+            width = call("llama_model_n_embd_inp", c_int32, model)
+            embeddings += ctypes.string_at(call("mtmd_get_output_embd", c_void_p, tower), 4 * count * width)
+            ids += [None] * count
+        else:
+            ids += call("mtmd_input_chunk_get_tokens_text", POINTER(c_int32), chunk, byref(c_size_t()))[:count]
+    out.with_suffix(".json").write_text(json.dumps(ids))
+    out.write_bytes(embeddings)
+    return position.value
+
+
+def main(request):
+    call, ids, picture = caller(request["library"]), request["ids"], request.get("picture")
     call("llama_backend_init", None)
     loading = call("llama_model_default_params", ModelParameters)
     loading.n_gpu_layers, loading.check_tensors = 0, True
-    model = c_void_p(call("llama_model_load_from_file", c_void_p, c_char_p(request["model"].encode()), loading))
+    model = call("llama_model_load_from_file", c_void_p, c_char_p(request["model"].encode()), loading)
     assert model, "llama.cpp did not load the file"
     running = call("llama_context_default_params", ContextParameters)
-    running.n_ctx = running.n_batch = running.n_ubatch = len(ids)
+    running.n_ctx = running.n_batch = running.n_ubatch = picture["context"] if picture else len(ids)
     running.n_threads = running.n_threads_batch = 1
     running.flash_attn_type = running.type_k = running.type_v = 0  # off, and float32
-    context = c_void_p(call("llama_init_from_model", c_void_p, model, running))
+    context = call("llama_init_from_model", c_void_p, model, running)
     assert context, "llama.cpp made no context"
-    tokens, wanted = (c_int32 * len(ids))(*ids), (ctypes.c_int8 * len(ids))(*[1] * len(ids))
-    batch = Batch(n_tokens=len(ids), token=ctypes.addressof(tokens), logits=ctypes.addressof(wanted))
+    start, row = show_picture(picture, model, context) if picture else 0, c_int32 * len(ids)
+    tokens, places, wanted = row(*ids), row(*range(start, start + len(ids))), (c_int8 * len(ids))(*[1] * len(ids))
+    batch = Batch(n_tokens=len(ids), token=addressof(tokens), pos=addressof(places), logits=addressof(wanted))
     assert call("llama_decode", c_int32, context, batch) == 0, "llama.cpp did not decode the ids"
-    vocabulary = call("llama_vocab_n_tokens", c_int32, c_void_p(call("llama_model_get_vocab", c_void_p, model)))
+    vocabulary = call("llama_vocab_n_tokens", c_int32, call("llama_model_get_vocab", c_void_p, model))
     logits = call("llama_get_logits", c_void_p, context)
     Path(request["out"]).write_bytes(ctypes.string_at(logits, 4 * len(ids) * vocabulary))
 

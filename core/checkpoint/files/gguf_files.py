@@ -9,7 +9,9 @@ from bitlathe.core.system.text import printable
 
 MAGIC = b"GGUF"
 MOST_LISTED = 20
+PROJECTOR_PREFIX = "mmproj-"
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_PROJECTOR_WORD = re.compile(r"^mmproj[-.]|[-.]mmproj", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)  # a vision projector, or an importance matrix
 
 
@@ -44,6 +46,26 @@ def find_gguf(model: str | Path) -> Path:
     return found[0]
 
 
+def find_projector(model: Path) -> Path | None:
+    """The projector beside a model's file: one that is named after it, or any if no other model lies there.
+
+    Of several, one in 16 bits.
+    """
+    try:
+        found = [path for path in _ggufs_in(model.parent) if "mmproj" in path.name.lower() and path != model]
+        part = _PART.fullmatch(model.name)
+        name = _without_type(part["stem"] if part else model.stem)
+        named = [path for path in found if _without_type(_PROJECTOR_WORD.sub("", path.stem)) == name]
+        found = named or (found if _models_in(model.parent) == [model] else [])
+        return min(found, key=lambda path: ("f16" not in path.name.lower(), path.name), default=None)
+    except OSError:  # a file may be readable in a folder that cannot be listed
+        return None
+
+
+def _without_type(stem: str) -> str:
+    return re.sub(r"[-.](i?q[0-9]\w*|b?f16|f32)$", "", stem.lower())
+
+
 def parts_of(first: Path, count: int) -> list[Path]:
     """The files of a GGUF whose metadata says that it has `count`."""
     match = _PART.fullmatch(first.name)
@@ -55,9 +77,13 @@ def parts_of(first: Path, count: int) -> list[Path]:
     return [_part(first, match, number) for number in range(1, count + 1)]
 
 
-def _models_in(folder: Path) -> list[Path]:
+def _ggufs_in(folder: Path) -> list[Path]:
     files = [path for path in folder.glob("[!.]*") if path.suffix.lower() == ".gguf" and path.is_file()]
-    found = sorted(set(map(_first_part, files)))
+    return sorted(set(map(_first_part, files)))
+
+
+def _models_in(folder: Path) -> list[Path]:
+    found = _ggufs_in(folder)
     return [path for path in found if not _COMPANION.search(path.name)] or found
 
 

@@ -260,6 +260,9 @@ CONFIGS: dict[str, Callable[[Keys], Document]] = {
     "llama": _llama,
     "mistral3": _mistral3,
     **{name: partial(_dense, model_type=name) for name in ("qwen2", "qwen3", "olmo2")},
+    "qwen2vl": partial(_dense, model_type="qwen2"),  # on text these three are their families
+    "qwen3vl": partial(_dense, model_type="qwen3"),
+    "qwen3vlmoe": _qwen3_moe,
     "phi3": _phi3,
     "qwen3moe": _qwen3_moe,
     "granitemoe": _granite_moe,

@@ -18,6 +18,7 @@ from bitlathe.core.checkpoint.base import Checkpoint
 from bitlathe.core.checkpoint.files.gguf_header import AGAIN, read_gguf
 from bitlathe.core.checkpoint.files.tensors import TensorFiles, is_finite
 from bitlathe.core.checkpoint.gguf.model import describe_gguf
+from bitlathe.core.checkpoint.gguf.tower import gguf_vision
 from bitlathe.core.checkpoint.tokenizer.from_gguf import gguf_stops
 from bitlathe.core.errors import Refused
 from bitlathe.core.families.describe import with_vocabulary
@@ -26,7 +27,7 @@ from bitlathe.core.formats.gguf.families import FAMILIES, GgufTensor, architectu
 from bitlathe.core.formats.gguf.packing import from_blocks
 from bitlathe.core.formats.gguf.types import TYPES
 from bitlathe.core.formats.weights import QuantizedWeight
-from bitlathe.core.network.weights import Weights
+from bitlathe.core.network.weights import Vision, Weights
 
 DECODED_AT_ONCE = 1 << 22  # values
 # A table of more values is decoded to float16, whose rounding is far below that of any block type.
@@ -95,6 +96,9 @@ class GgufFile(Checkpoint):
         path, packed = self.architecture.block_path(index), {f"{name}.weight" for name in self.packed(index)}
         names = (name for name in self.architecture.block_shapes(index) if name not in packed)
         return {name: self.tensor(f"{path}.{name}") for name in names}
+
+    def vision(self) -> Vision | None:
+        return gguf_vision(self.header, self.architecture)
 
     def stop_tokens(self) -> list[int]:
         return gguf_stops(self.header)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,19 +12,13 @@ from torch import Tensor
 from bitlathe.core.checkpoint.files.headers import read_header
 from bitlathe.core.checkpoint.files.tensors import TensorFiles
 from bitlathe.core.exports.files import block_shard
+from bitlathe.core.exports.gguf.file import Entry, float_bands
 from bitlathe.core.formats.format import Scheme
 from bitlathe.core.formats.gguf import type_of
 from bitlathe.core.formats.gguf.conversion import in_row_order, to_gguf
 from bitlathe.core.formats.gguf.families import GgufTensor
 from bitlathe.core.network.weights import Weights
 from bitlathe.core.planning.plan import Plan
-
-BAND_BYTES = 1 << 26  # converted at once
-_FLOATS = {
-    GGMLQuantizationType.F32: torch.float32,
-    GGMLQuantizationType.F16: torch.float16,
-    GGMLQuantizationType.BF16: torch.bfloat16,
-}
 
 
 class Contents:
@@ -36,6 +31,9 @@ class Contents:
         self._shards = TensorFiles(staged, headers=headers)
         is_half = any(info.dtype == "F16" for info in headers.values())  # as the run rounded its norms
         self.plain_type = GGMLQuantizationType.F16 if is_half else GGMLQuantizationType.BF16
+
+    def entry(self, tensor: GgufTensor) -> Entry:
+        return Entry(tensor.name, tensor.shape, self.type_of(tensor), self.nbytes(tensor), partial(self.bands, tensor))
 
     def type_of(self, tensor: GgufTensor) -> GGMLQuantizationType:
         if scheme := self._scheme(tensor):
@@ -57,8 +55,7 @@ class Contents:
                 yield self._packed(tensor, name).cpu().contiguous()
                 continue
             values = self._source.tensor(name) if tensor.block is None else self._shards.read(name)
-            for band in to_gguf(tensor, values).reshape(-1).split(BAND_BYTES // 4):
-                yield band.to(_FLOATS[self.type_of(tensor)]).contiguous().view(torch.uint8)
+            yield from float_bands(to_gguf(tensor, values), self.type_of(tensor))
 
     def _scheme(self, tensor: GgufTensor) -> Scheme | None:
         return self._plan.stored_scheme(tensor.block, tensor.linear, tensor.sources[0]) if tensor.sources else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from bitlathe.core.calibration.chat_template import TemplateFailed
 from bitlathe.core.events import Finding, Severity
@@ -15,6 +16,12 @@ _MONTHS = (
 )
 _IN_DATE = {"Y": (0, 4), "y": (2, 4), "m": (5, 7), "d": (8, 10)}  # where Ollama's `currentDate` has each
 _ELSEWHERE = "llama.cpp and LM Studio run the model's own template, which is in the file, and so can Ollama from 0.30."
+_BLIND = Finding(
+    code="ollama-text-only",
+    severity="warning",
+    message="Ollama 0.24 fails or sees wrongly with this family's projector file, so there the model takes only text.",
+    advice="llama.cpp takes pictures. In a newer Ollama, try the Modelfile's second FROM line, which is a comment.",
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,14 @@ class Modelfile:
     findings: tuple[Finding, ...] = ()
 
 
-def modelfile(gguf_name: str, vocabulary: Vocabulary, context: int | None = None) -> Modelfile:
+class TowerLine(NamedTuple):
+    file: str
+    works: bool  # in Ollama 0.24
+
+
+def modelfile(
+    gguf_name: str, vocabulary: Vocabulary, context: int | None = None, tower: TowerLine | None = None
+) -> Modelfile:
     """With no `context`, Ollama chooses one."""
     commands: list[str] = []
     caveat, is_lost = "", False
@@ -36,10 +50,14 @@ def modelfile(gguf_name: str, vocabulary: Vocabulary, context: int | None = None
     if context:
         commands.append(f"PARAMETER num_ctx {context}")
     comment = [f"# {caveat}"] if caveat else []
-    text = "\n".join([*comment, f"FROM ./{gguf_name}", *commands, ""])
+    files = [f"FROM ./{gguf_name}"]
+    if tower:
+        files += [f"FROM ./{tower.file}"] if tower.works else [f"# {_BLIND.message}", f"# FROM ./{tower.file}"]
+    text = "\n".join([*comment, *files, *commands, ""])
     severity: Severity = "warning" if is_lost else "info"
     finding = Finding(code="ollama-template", severity=severity, message=caveat, advice=_ELSEWHERE)
-    return Modelfile(text, caveat, (finding,) if caveat else ())
+    findings = [finding] * bool(caveat) + [_BLIND] * bool(tower and not tower.works)
+    return Modelfile(text, caveat, tuple(findings))
 
 
 def _chat_commands(vocabulary: Vocabulary) -> tuple[list[str], str, bool]:

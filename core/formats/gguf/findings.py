@@ -13,10 +13,6 @@ def losses(model: Architecture) -> Iterator[Finding]:
     if families.refusal(model):
         return
     family = families.family_of(model)
-    if model.towers:
-        message = "This model also takes pictures or sound, but its GGUF file would hold the language model alone."
-        advice = "Allow that if text is enough, or choose another format."
-        yield Finding(code="text-only", severity="error", message=message, advice=advice, setting="format")
     if difference := family.difference and family.difference(model):
         message = f"llama.cpp does not compute this model exactly: {difference}."
         advice = "Allow that if a close result is enough, or choose another format."

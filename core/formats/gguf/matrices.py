@@ -2,18 +2,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
 from bitlathe.core.architecture.description import Linear
-from bitlathe.core.architecture.model import Architecture
+from bitlathe.core.architecture.model import Architecture, Shapes
+from bitlathe.core.events import Finding
 from bitlathe.core.formats.gguf import rules
 from bitlathe.core.formats.gguf.families import GgufTensor, architecture_name, metadata, tensors
 from bitlathe.core.formats.gguf.families.tensors import ALIGNMENT
 from bitlathe.core.formats.gguf.mixes import MIXES
+from bitlathe.core.formats.gguf.projectors.planning import TEXT_ONLY, plan_projector
 from bitlathe.core.formats.gguf.types import TYPES, BlockType
 from bitlathe.core.formats.numbers import Numbers
 from bitlathe.core.formats.tensor_types import LatentSplit, Matrix, TensorTypes, TypeName
+from bitlathe.core.formats.tower_file import TowerFile
 
 KEYS_SUFFIX = "key_blocks"
 NEVER_QUANTIZED = ("per_layer_model_proj.weight",)
@@ -38,6 +41,11 @@ class GgufTypes(TensorTypes):
     def header_bytes(self, model: Architecture) -> range:
         fixed, tokens = SETTINGS_BYTES + ENTRY_BYTES * len(_tensors(model)), model.config.size("vocab_size")
         return range(fixed + USUAL_TOKEN_BYTES * tokens, fixed + MOST_TOKEN_BYTES * tokens)
+
+    def tower_file(
+        self, model: Architecture, stored: Shapes | None, allow: Collection[str]
+    ) -> tuple[TowerFile | None, list[Finding]]:
+        return plan_projector(model, stored, wanted=TEXT_ONLY not in allow)
 
     def of_quant(self, model: Architecture, quant: str) -> dict[Matrix, TypeName]:
         mix, matrices = MIXES[quant], _matrices(model)

@@ -36,14 +36,6 @@ def test_a_run_that_dies_while_joining_resumes_and_can_be_replaced(shared_model,
     assert [path.name.rpartition("-")[2] for path in output.glob("*.gguf")] == ["Q8_0.gguf"]
 
 
-def test_a_vision_model_is_written_as_text_only_if_that_is_allowed(shared_model, tmp_path):
-    with pytest.raises(Refused, match="--allow text-only"):
-        run_small(shared_model("gemma3"), tmp_path / "out", **QUICK)
-    assert not list(tmp_path.iterdir())
-    run_small(shared_model("gemma3"), tmp_path / "out", **QUICK, allow=("text-only",))
-    assert "text-only" in (tmp_path / "out" / "README.md").read_text()
-
-
 @pytest.mark.parametrize(
     ("family", "changes", "code"),
     [

@@ -29,6 +29,7 @@ from bitlathe.core.formats.gguf.families.keys import (
     settings,
 )
 from bitlathe.core.formats.gguf.families.mixtures import ROUTED
+from bitlathe.core.formats.gguf.families.vision import interleaved_sections
 
 
 def _has_experts(model: Architecture) -> bool:
@@ -48,10 +49,8 @@ def _qwen_keys(family: GgufFamily, model: Architecture) -> Metadata:
     state, heads = config.size("linear_key_head_dim"), config.size("linear_num_value_heads")
     require(model, config, linear_value_head_dim=state)
     keys = llama_keys(family, model, partial=True)
-    # In text all three axes hold the same position, so any sections that cover the rotated pairs give one result.
-    pairs = cast(int, keys["rope.dimension_count"]) // 2
     keys |= {
-        "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+        **interleaved_sections(keys),
         "full_attention_interval": interval,
         "ssm.conv_kernel": config.size("linear_conv_kernel_dim"),
         "ssm.state_size": state,

@@ -1,7 +1,7 @@
 """The covered families, by the language model's `model_type`."""
 
 from bitlathe.core.architecture.model import Architecture
-from bitlathe.core.formats.gguf.families import dense, gemma, hybrids, mixtures
+from bitlathe.core.formats.gguf.families import dense, gemma, hybrids, mixtures, vision
 from bitlathe.core.formats.gguf.families.family import GgufFamily, Metadata, NotCovered
 
 FAMILIES: dict[str, GgufFamily] = {
@@ -16,6 +16,7 @@ FAMILIES: dict[str, GgufFamily] = {
     "gemma4_text": gemma.GEMMA4,
     "gemma4_unified_text": gemma.GEMMA4,
     "qwen3_moe": mixtures.QWEN3_MOE,
+    "qwen3_vl_moe_text": vision.QWEN3_VL_MOE,
     "granitemoe": mixtures.GRANITE_MOE,
     "glm4_moe": mixtures.GLM4_MOE,
     "deepseek_v2": mixtures.DEEPSEEK_V2,
@@ -27,6 +28,8 @@ FAMILIES: dict[str, GgufFamily] = {
     "lfm2": hybrids.LFM2,
     "lfm2_moe": hybrids.LFM2_MOE,
 }
+# By the checkpoint's own type: language models that differ from their family only where there are pictures.
+WITH_PICTURES = {"qwen2_vl": vision.QWEN2_VL, "qwen2_5_vl": vision.QWEN2_VL, "qwen3_vl": vision.QWEN3_VL}
 
 
 def family_of(model: Architecture) -> GgufFamily:
@@ -34,7 +37,7 @@ def family_of(model: Architecture) -> GgufFamily:
         raise NotCovered(f"bitlathe does not write {model.family.title} models as GGUF.")
     if model.task != "generate":
         raise NotCovered("bitlathe writes only models that predict the next token as GGUF.")
-    return FAMILIES[model.model_type]
+    return WITH_PICTURES.get(str(model.document.get("model_type")), FAMILIES[model.model_type])
 
 
 def architecture_name(model: Architecture) -> str:

@@ -60,7 +60,7 @@ def tensors(model: Architecture, stored: Collection[str] = ()) -> list[GgufTenso
 
 
 def outer_tensors(model: Architecture) -> list[GgufTensor]:
-    """A tied model has no head. Towers and draft layers are left out."""
+    """A tied model has no head. Draft layers are left out, and a tower has a file of its own."""
     family = family_of(model)
     names = {f"{model.body}.{ours}.weight": f"{name}.weight" for ours, name in family.outer_names.items()}
     names |= {model.embedding: EMBEDDING, f"{model.head}.weight": HEAD}
