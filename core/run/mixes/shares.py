@@ -98,5 +98,5 @@ def _tap(sums: Tensor, errors: StoredErrors, module: str, inputs: Tensor, output
         terms = (gradient.float() * moved).sum(-1).nan_to_num_(0, 0, 0)
         sums.add_(torch.stack([terms.sum(), terms.square().sum()]))
 
-    output.requires_grad_().register_hook(on_gradient)  # type: ignore[no-untyped-call]
+    output.requires_grad_().register_hook(on_gradient)
     return output
