@@ -50,6 +50,11 @@ class Processor:
             self.mark = str(self._processor.image_token)
         except Refused:
             raise
+        except ImportError:  # not every processor has a Pillow backend, and in older releases fewer do
+            raise Refused(
+                f"transformers {transformers.__version__} needs torchvision for the pictures of {model_type}. Install "
+                "the torchvision that goes with your torch, try a newer transformers, or leave the pictures out."
+            ) from None
         except Exception as error:  # transformers raises many kinds for settings that it dislikes
             cause = f"The model's processor cannot be loaded ({type(error).__name__}: {error})."
             raise Refused(f"{cause} {_COPY_FILES}") from None
@@ -67,10 +72,7 @@ def _image_processor(model_type: str, settings: Mapping[str, Any]) -> Any:
             return getattr(transformers, f"{name}Pil").from_dict(dict(settings))
         if hasattr(transformers, name):
             if not is_torchvision_available():
-                raise Refused(
-                    f"transformers prepares the pictures of {model_type} only with torchvision. "
-                    "Install the torchvision that goes with your torch, or leave the pictures out."
-                )
+                raise ImportError
             return getattr(transformers, name).from_dict(dict(settings))
     raise Refused(f"transformers has no image processor for {model_type}. Upgrade it, or leave the pictures out.")
 

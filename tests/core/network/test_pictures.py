@@ -118,3 +118,21 @@ def test_a_tower_that_lacks_a_tensor_is_refused_and_no_repositorys_processor_run
     shown = sampler_for(Source(folder), CPU, torch.float32).sample(two_pictures(), 8).shown
     with pytest.raises(Refused, match=r"tower is incomplete or quantized: it lacks .*linear_1\.bias"):
         shown.encoder.features(shown)
+
+
+@pytest.mark.slow
+def test_smolvlms_processor_gives_what_the_one_in_its_place_does(tmp_path, monkeypatch):
+    source = Source(seeing_model("smolvlm", tmp_path))
+    ours = own_inputs(sampler_for(source, CPU, torch.float32), two_pictures())
+    monkeypatch.setattr("transformers.models.smolvlm.processing_smolvlm.num2words", str)
+    monkeypatch.setattr("bitlathe.core.network.processor._SAME_FOR_PICTURES", {})
+    sampler = sampler_for(source, CPU, torch.float32)
+    assert type(sampler.vision.processor._processor).__name__ == "SmolVLMProcessor"
+    theirs = own_inputs(sampler, two_pictures())
+    assert all(torch.equal(ours[name], theirs[name]) for name in ("input_ids", "pixel_values", "pixel_attention_mask"))
+
+
+def test_a_processor_that_needs_torchvision_says_so(monkeypatch):
+    monkeypatch.setattr("bitlathe.core.network.processor.is_torchvision_available", lambda: False)
+    with pytest.raises(Refused, match="needs torchvision for the pictures of llama4"):
+        vision_encoder.Processor("llama4", {"preprocessor_config.json": {"do_resize": True}}, None)
