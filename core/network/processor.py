@@ -12,9 +12,8 @@ from typing import Any
 
 import transformers
 from PIL.Image import Image
-from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
-from transformers.utils import is_torchvision_available
+from transformers.models.auto import image_processing_auto, processing_auto
+from transformers.utils.import_utils import is_torchvision_available
 
 from bitlathe.core.errors import Refused
 
@@ -23,6 +22,8 @@ TOKENIZER = "tokenizer_config.json"
 TYPE_NAMES = ("mm_token_type_ids", "token_type_ids")
 _SAME_FOR_PICTURES = {"SmolVLMProcessor": "Idefics3Processor"}  # the first needs another package, for its videos
 _COPY_FILES = f"Copy the base model's {IMAGE_PROCESSOR} and {PROCESSOR} beside it."
+_IMAGE_PROCESSORS = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
+_PROCESSORS = processing_auto.PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
 Documents = Mapping[str, Mapping[str, Any]]
 
 
@@ -41,9 +42,9 @@ class Processor:
             # Videos and sound are never given, and their processors need torchvision or torchaudio.
             parts = dict.fromkeys(kind.get_attributes()) | {"image_processor": images}
             parts |= {"video_processor": images} if "video_processor" in parts else {}
-            parts["tokenizer"] = deepcopy(tokenizer)  # some processors add tokens
+            parts["tokenizer"] = tokenizer = deepcopy(tokenizer)  # some processors add tokens
             if isinstance(named := files.get(TOKENIZER, {}).get("extra_special_tokens"), dict):  # a GGUF's lacks them
-                parts["tokenizer"]._set_model_specific_special_tokens(named)
+                tokenizer._set_model_specific_special_tokens(named)
             accepted = inspect.signature(kind.__init__).parameters.keys() - {"self", "kwargs", "audio_tokenizer"}
             lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
             self._processor = lenient(**{key: value for key, value in settings.items() if key in accepted} | parts)
@@ -65,7 +66,7 @@ class Processor:
 
 
 def _image_processor(model_type: str, settings: Mapping[str, Any]) -> Any:
-    usual = IMAGE_PROCESSOR_MAPPING_NAMES.get(model_type) or {}
+    usual = _IMAGE_PROCESSORS.get(model_type) or {}
     names = [str(settings.get("image_processor_type")).removesuffix("Fast"), usual.get("torchvision", "")]
     for name in (each.removesuffix("Pil") for each in names if "ImageProcessor" in each):
         if hasattr(transformers, f"{name}Pil"):
@@ -79,7 +80,7 @@ def _image_processor(model_type: str, settings: Mapping[str, Any]) -> Any:
 
 def _processor_class(named: str, model_type: str) -> Any:
     """A class that transformers does not list is a repository's own, and the family's stands in for it."""
-    name = named if named in PROCESSOR_MAPPING_NAMES.values() else PROCESSOR_MAPPING_NAMES.get(model_type)
+    name = named if named in _PROCESSORS.values() else _PROCESSORS.get(model_type)
     if not name:
         raise Refused(f"transformers has no processor for {model_type}. Upgrade it, or leave the pictures out.")
     if name == "PixtralProcessor" and not is_torchvision_available():

@@ -132,7 +132,10 @@ def _with_tower(vision: Vision, device: torch.device, dtype: torch.dtype) -> Wra
     for name, parameter in model.named_parameters():  # it loads each tensor in its parameter's dtype
         put_tensor(model, name, parameter.to(dtype))
     tensors = {name: vision.tensors[name] for name in vision.tensors if not _hears(name)}
-    settings = LoadStateDictConfig(dtype=dtype, weight_mapping=get_model_conversion_mapping(model))
+    # transformers would take 8-bit codes for the weights, without their scales.
+    tensors = {name: each for name, each in tensors.items() if each.dtype.itemsize > 1 or each.dim() < 2}
+    conversions: Any = get_model_conversion_mapping(model)
+    settings = LoadStateDictConfig(dtype=dtype, weight_mapping=conversions)
     with torch.device("cpu"), _no_progress_bar():
         report, _ = convert_and_load_state_dict_in_model(model, tensors, settings)
     lacking = [*report.missing_keys, *(name for name, *_ in report.mismatched_keys)]
@@ -144,7 +147,7 @@ def _with_tower(vision: Vision, device: torch.device, dtype: torch.dtype) -> Wra
     zero = torch.zeros((), device=device, dtype=dtype)
     for module in model.modules():
         if isinstance(module, nn.Embedding) and module.weight.is_meta:
-            module.forward = partial(_zeros, zero, module.embedding_dim)
+            module.forward = partial(_zeros, zero, module.embedding_dim)  # type: ignore[method-assign]
     for name, tensor in [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]:
         put_tensor(model, name, zero.expand(tensor.shape) if tensor.is_meta else tensor.to(device))
     return wrapper

@@ -85,7 +85,7 @@ class _Model(LM):  # type: ignore[misc]
     def _continuation(self, context: str, ending: str) -> Continuation:
         """One that is too long loses its beginning, as in the harness's own models."""
         if context.strip():
-            ids, start = continuation(self._encode, context, ending)
+            ids, start, _ = continuation(self._encode, context, ending)
         else:
             ids, start = (self._first_token, *self._tokenizer.encode(context + ending, add_special_tokens=False)), 1
         excess = max(0, len(ids) - self._context)

@@ -2,12 +2,12 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import stand_in_processors
 import torch
-from runs import edit_weights
 from small import model_class
 from streamed import gap
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -108,15 +108,17 @@ def test_every_verified_vision_family_is_tested():
     assert verified & MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() == {*FAMILIES, *stand_in_processors.FAMILIES}
 
 
-def test_a_tower_that_lacks_a_tensor_is_refused_and_no_repositorys_processor_runs(tmp_path):
+def test_a_tower_in_8_bits_is_refused_and_no_repositorys_processor_runs(tmp_path):
     folder = seeing_model("llava", tmp_path)
-    edit_weights(folder, lambda tensors: tensors.pop(next(name for name in tensors if "linear_1.bias" in name)))
     (folder / "own.py").write_text("raise SystemExit")
     settings = json.loads((folder / "processor_config.json").read_text())
     settings |= {"processor_class": "OwnProcessor", "auto_map": {"AutoProcessor": "own.OwnProcessor"}}
     (folder / "processor_config.json").write_text(json.dumps(settings))
     shown = sampler_for(Source(folder), CPU, torch.float32).sample(two_pictures(), 8).shown
-    with pytest.raises(Refused, match=r"tower is incomplete or quantized: it lacks .*linear_1\.bias"):
+    vision, name = Source(folder).vision(), "multi_modal_projector.linear_1.weight"
+    tensors = {**vision.tensors, name: vision.tensors[name].to(torch.float8_e4m3fn)}
+    shown.encoder.attach(replace(vision, tensors=tensors), CPU, torch.float32)
+    with pytest.raises(Refused, match=r"tower is incomplete or quantized: it lacks .*linear_1\.weight"):
         shown.encoder.features(shown)
 
 
