@@ -27,7 +27,7 @@ from bitlathe.app.window.widgets.charts import DASHED
 from bitlathe.app.window.widgets.judge import JudgeDialog
 from bitlathe.app.window.widgets.loss_plot import LossPlot, Series
 from bitlathe.app.window.widgets.notices import Banner, FindingList, Placeholder, with_icon
-from bitlathe.app.window.widgets.panes import Panes
+from bitlathe.app.window.widgets.panes import Arrangement, Panes
 from bitlathe.app.window.widgets.passages import Passages
 from bitlathe.app.window.widgets.prompt_box import PromptBox
 from bitlathe.app.window.widgets.readouts import CommandLine, FigureBox, Table, copy_button
@@ -116,7 +116,7 @@ class ResultPage(Page):
         }
         scores, records = [self.answers, self.assessments], [self.checks, self.worst, self.findings]
         narrow = [[*scores, *records]], [[self.passages, self.prompt, self.others]]
-        roomy = [scores, records], [[self.passages], [self._curves]], [[self.prompt, self.others]]
+        roomy: Arrangement = [scores, records], [[self.passages], [self._curves]], [[self.prompt, self.others]]
         return Panes("Details of the result", titles, narrow, roomy)
 
     def resizeEvent(self, event: QResizeEvent) -> None:

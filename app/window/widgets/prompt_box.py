@@ -90,6 +90,7 @@ class PromptBox(QWidget):
         self.prompt.textChanged.connect(self._enable)
         self.ask = button("Ask both", self._ask)
         self._takes_pictures = False
+        self.problem = Banner()
         self.attached = AttachedPictures()
         self.attached.changed.connect(self._attached_changed)
         self.attached.refused.connect(lambda why: self.problem.say("error", "Not attached", why))
@@ -98,7 +99,7 @@ class PromptBox(QWidget):
         self.clear = button("New chat", self._clear, tip="Forget the turns so far. The system prompt stays.")
         self.export = MarkedText("The export's answers", WAITING)
         self.original = MarkedText("The original's answers", WAITING)
-        self.problem, self.parting = Banner(), one_line("", "caption")
+        self.parting = one_line("", "caption")
         self.parting.setToolTip(tooltip(HOW))
         self.busy = Busy(self.task, "Answering…")
         # A task alone does not tell a cancelled answer from a whole one.
