@@ -31,7 +31,7 @@ class StoredErrors:
     """Each is read when it is asked for."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
-        self._file, self._device = safe_open(path, "pt"), device  # type: ignore[no-untyped-call]
+        self._file, self._device = safe_open(path, "pt"), device
         self.modules = {name for name in self._file.keys() if not name.endswith(" steps")}  # noqa: SIM118
 
     def of(self, module: str) -> Tensor:
