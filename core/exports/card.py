@@ -203,8 +203,6 @@ def _quality(finished: Finished) -> str:
         tokens = sum(each.tokens for each in pictured)
         kl = sum(each.export.kl.value * each.tokens for each in pictured) / tokens
         rows[f"KL divergence on {tokens:,} more tokens, which follow pictures"] = f"{kl:.4f}"
-    elif finished.takes_pictures:
-        lead += " No picture was among them."
     return f"{lead}\n\n{_table(('Measure', 'Value'), rows)}"
 
 
