@@ -47,9 +47,8 @@ WRITE_MODEL = "from tiny import *; tiny_model(sys.argv[1], 'llama', hidden_size=
 
 def elsewhere(code, path):
     """Inputs are made in another process, so that this one holds only what the window would."""
-    subprocess.run(
-        [sys.executable, "-c", f"import sys; from pathlib import Path; {code}", path], cwd=SUPPORT, check=True
-    )
+    start = f"import sys; from pathlib import Path; sys.path.insert(0, {str(SUPPORT)!r})"
+    subprocess.run([sys.executable, "-P", "-c", f"{start}; {code}", path], check=True)
     return path
 
 
@@ -147,6 +146,7 @@ def actions(window, folder):
     stalls = {name: stall_after(action, busy) for name, action in each()}
     assert "torch" not in sys.modules
     print(f"the longest stalls of {len(stalls)} actions:")
+    print("  by the clock, which other programs on this machine add to:", describe(max(stalls.values(), key=max)))
     for name in sorted(stalls, key=lambda name: -stalls[name][1])[:12]:
         print(f"  {name}: {describe(stalls[name])}")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from bitlathe.app.jobs.failures import HOST
 from bitlathe.app.jobs.messages import (
@@ -67,6 +68,14 @@ class Draft:
     scoring: Reply | None = None  # a preview of `eval_data`
     survey: Reply | None = None  # of a host
     neighbours: tuple[RunRecord, ...] = ()  # the runs that go, or went, to the same output
+
+    def changed(self, **parts: Any) -> "Draft":
+        """What follows from the model and the job alone is not worked out again while those stay."""
+        draft = replace(self, **parts)
+        if self.model is not None and draft.model is self.model:
+            names = ("_described", "_planned", "sizes") if draft.job == self.job else ("_described",)
+            vars(draft).update({name: vars(self)[name] for name in names if name in vars(self)})
+        return draft
 
     @cached_property
     def recipe(self) -> Recipe:

@@ -112,8 +112,8 @@ class Session(QObject):
         self.asked_for.emit(place)
 
     def update(self, **parts: Any) -> None:
-        draft = replace(self.draft, **parts)
-        self.draft = replace(draft, neighbours=self._neighbours(draft))
+        draft = self.draft.changed(**parts)
+        self.draft = draft.changed(neighbours=self._neighbours(draft))
         if self.draft.host:
             self.survey.want(self.draft.survey_request, self.draft.host)
         self.changed.emit()
