@@ -198,7 +198,8 @@ class ResultPage(Page):
         self.prompt.add_pictures(paths)
 
     def _make_room_to_chat(self) -> None:
-        self._lines.setVisible(self.panes.roomy or not self.prompt.isVisibleTo(self.panes))
+        """The commands give way only to a chat that was turned to, so that turning back shows them again."""
+        self._lines.setVisible(self.panes.roomy or not self.panes.is_turned_to(self.prompt))
 
     def _show_chat(self) -> None:
         self.panes.raise_page(self.prompt)

@@ -58,6 +58,10 @@ class Panes(QWidget):
         self._raised.append(page)
         self._raise()
 
+    def is_turned_to(self, page: QWidget) -> bool:
+        """Whether it is in view, and is not its pane's first."""
+        return any(tabs.currentWidget() is self._frames[page] and tabs.currentIndex() > 0 for tabs in self._cards)
+
     def _raise(self) -> None:
         for page in self._raised:
             for tabs in self._cards:

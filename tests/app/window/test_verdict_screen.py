@@ -62,3 +62,17 @@ def test_any_export_is_judged_with_no_run_and_no_model_chosen(desk, shared_model
     assert dialog.verdict.title.text() == "Too few rows to tell", dialog.verdict.body.text()
     assert dialog.answers.isVisible() and "of 12 right" in dialog.answers.toPlainText()
     dialog.close()
+
+
+@pytest.mark.parametrize("older", [False, True], ids=["scored", "chat is the only tab"])
+def test_the_serve_line_can_be_reached_in_a_small_window_and_the_chat_is_in_view_in_a_large_one(desk, tmp_path, older):
+    window = desk.open()
+    window.resize(1280, 720)
+    window.projects.open_log(write_log(tmp_path / "log.jsonl", made_up_run(tmp_path / "out", older=older)))
+    desk.until(lambda: not desk.runner.is_loading(desk.session.shown))
+    page = desk.go("result")
+    assert page.serve.isVisible() and page.prompt.isVisible() == older
+    page.panes.raise_page(page.prompt)
+    assert page.prompt.isVisible() and page.serve.isVisible() == older
+    window.resize(1920, 1080)
+    desk.until(lambda: page.serve.isVisible() and page.prompt.isVisible() and page.plot.series)
