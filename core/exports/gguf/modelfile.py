@@ -1,6 +1,6 @@
 """The Modelfile that imports a GGUF into Ollama. Ollama 0.24 runs no Jinja, so the chat template is put into Go's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,7 +37,11 @@ class TowerLine(NamedTuple):
 
 
 def modelfile(
-    gguf_name: str, vocabulary: Vocabulary, context: int | None = None, tower: TowerLine | None = None
+    gguf_name: str,
+    vocabulary: Vocabulary,
+    context: int | None = None,
+    tower: TowerLine | None = None,
+    parameters: Sequence[str] = (),
 ) -> Modelfile:
     """With no `context`, Ollama chooses one."""
     commands: list[str] = []
@@ -47,6 +51,7 @@ def modelfile(
     for token in vocabulary.stops:
         if (word := vocabulary.tokens[token]).isprintable() and not word.startswith('"'):
             commands.append(f'PARAMETER stop "{word}"')
+    commands += parameters
     if context:
         commands.append(f"PARAMETER num_ctx {context}")
     comment = [f"# {caveat}"] if caveat else []

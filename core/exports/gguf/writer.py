@@ -1,6 +1,6 @@
 """Joining the staged shards into a GGUF export."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from bitlathe.core.exports.gguf.file import add_keys, header_size, write_file
 from bitlathe.core.exports.gguf.modelfile import TowerLine, modelfile
 from bitlathe.core.exports.gguf.naming import file_name, model_name, projector_name, size_label
 from bitlathe.core.exports.gguf.projector import ProjectorFile
+from bitlathe.core.exports.gguf.sampling import add_sampling, parameter_lines, source_sampling
 from bitlathe.core.exports.gguf.tokenizer import Vocabulary, add_tokenizer, source_vocabulary, tokenizer_safe_name
 from bitlathe.core.formats.gguf import families
 from bitlathe.core.formats.gguf.mixes import MIXES
@@ -38,7 +39,7 @@ def write_export(
     model, contents = plan.architecture, Contents(staged, plan, source, tables)
     vocabulary, made_from = _vocabulary(source, trust_code), _credits(source)
     quant, file_type = _label(plan, contents)
-    writer = _with_keys(plan, vocabulary, made_from, file_type)
+    writer = _with_keys(plan, source, vocabulary, file_type)
     name, entries = model_name(plan.source, made_from), list(map(contents.entry, families.tensors(model)))
     path = folder / file_name(name, quant)
     write_atomically(path, partial(write_file, writer=writer, entries=entries))
@@ -53,7 +54,7 @@ def write_export(
         files.copy_file(licence, folder / licence.relative_to(source.folder))
     if source.adapter and source.adapter.folder != source.folder:
         files.copy_adapter_licences(source.adapter.folder, folder)
-    for_ollama = modelfile(path.name, vocabulary, plan.target.context, tower)
+    for_ollama = modelfile(path.name, vocabulary, plan.target.context, tower, parameter_lines(source_sampling(source)))
     write_atomically(folder / MODELFILE, for_ollama.text)
     yield from for_ollama.findings
 
@@ -61,7 +62,7 @@ def write_export(
 def header_bytes(plan: Plan, source: Padded, trust_code: bool = False) -> int:
     """Of all the export's files."""
     vocabulary, made_from = _vocabulary(source, trust_code), _credits(source)
-    writer = _with_keys(plan, vocabulary, made_from, LlamaFileType.ALL_F32)
+    writer = _with_keys(plan, source, vocabulary, LlamaFileType.ALL_F32)
     size = header_size(writer, {tensor.name: tensor.shape for tensor in families.tensors(plan.architecture)})
     if plan.tower_file:
         projector = ProjectorFile(source, vocabulary)
@@ -88,7 +89,8 @@ def _label(plan: Plan, contents: Contents) -> tuple[str, int]:
     return mix.name, mix.file_type
 
 
-def _with_keys(plan: Plan, vocabulary: Vocabulary, made_from: Sequence[Credit], file_type: int) -> GGUFWriter:
+def _with_keys(plan: Plan, source: Padded, vocabulary: Vocabulary, file_type: int) -> GGUFWriter:
+    made_from = _credits(source)
     writer = GGUFWriter(None, families.architecture_name(plan.architecture))
     writer.add_type("model")
     writer.add_name(tokenizer_safe_name(model_name(plan.source, made_from), vocabulary))
@@ -96,6 +98,7 @@ def _with_keys(plan: Plan, vocabulary: Vocabulary, made_from: Sequence[Credit], 
     writer.add_license(", ".join(made_from[0].licence_names("license")))
     writer.add_file_type(file_type)
     writer.add_quantization_version(GGML_QUANT_VERSION)
+    add_sampling(writer, source_sampling(source))
     add_keys(writer, families.metadata(plan.architecture))
     add_tokenizer(writer, vocabulary)
     return writer

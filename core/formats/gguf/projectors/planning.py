@@ -19,7 +19,8 @@ from bitlathe.core.system.disk import describe_bytes
 TEXT_ONLY = "text-only"
 SETTINGS_BYTES, ENTRY_BYTES = 4096, 64  # in the header: the keys with the processor's settings, and a tensor's line
 FLOAT32 = 4
-WIDTH_COPIES, MLP_COPIES = 4, 2
+WIDTH_COPIES = 4
+_GATED = ("pixtral", "gemma4v", "qwen2.5vl_merger")  # an MLP holds its gate, up and their product
 # llama.cpp's own limits on a picture's tokens, for the kinds that keep its shape.
 _MOST_TOKENS = {
     "lfm2": 256,
@@ -69,7 +70,8 @@ def tower_file(keys: Mapping[str, Any], data_bytes: int, header_bytes: int, para
     kind = str(keys.get("projector_type") or keys.get("vision.projector_type"))
     patch, merged = size("patch_size"), size("projector.scale_factor", "spatial_merge_size") ** 2
     tokens = _MOST_TOKENS.get(kind) or math.ceil((size("image_size") // patch) ** 2 / merged)
-    values = CHANNELS * patch**2 + WIDTH_COPIES * size("embedding_length") + MLP_COPIES * size("feed_forward_length")
+    inner = (3 if kind in _GATED else 1) * size("feed_forward_length")
+    values = CHANNELS * patch**2 + WIDTH_COPIES * size("embedding_length") + inner
     shrinks = _MOST_TOKENS.get(kind, 0) >= _SHRINKS_FROM
     return TowerFile(data_bytes, header_bytes, parameters, tokens, FLOAT32 * merged * values, shrinks)
 
