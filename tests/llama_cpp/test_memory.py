@@ -91,7 +91,7 @@ def logged(file, fit):
 
 def fit_for(model, context, memory="64GB"):
     """The fit, and the MiB of its compute buffer."""
-    target = Target(format="gguf", gpu="apple", gpu_memory=memory, context=context)
+    target = Target(format="gguf", gpu="apple", gpu_memory=memory, context=context, allow=("text-only",))
     fit = make_plan(model, target).fit
     return fit, (fit.overhead_bytes - memory_for(target).reserved_bytes) / MIB
 

@@ -117,7 +117,7 @@ def test_each_tensor_gets_the_type_that_llama_quantize_gives_it(name, importance
     model = describe(MODELS[name]())
     write_header(tmp_path / "model.gguf", model)
     for quant in MIXES:
-        plan = make_plan(model, Target(quant=quant))
+        plan = make_plan(model, Target(quant=quant, allow=("text-only",)))
         theirs = their_types(tmp_path / "model.gguf", importance_matrix, quant)
         # Where no type suits a row, it falls back on float16, and we keep the source's 16 bits.
         theirs = {tensor: "BF16" if kind == "F16" else kind for tensor, kind in theirs.items()}

@@ -12,7 +12,7 @@ PROCESSOR = "processor_config.json"
 
 def processor_documents(folder: Path, adapter_folder: Path | None = None) -> dict[str, dict[str, Any]]:
     """The sound ones, by name. An adapter's take the place of the base's."""
-    found = {}
+    found: dict[str, dict[str, Any]] = {}
     for each in filter(None, (folder, adapter_folder)):
         read = {name: read_if_sound(each / name, MAX_BYTES) for name in (PROCESSOR, IMAGE_PROCESSOR)}
         found |= {name: document for name, document in read.items() if document}
