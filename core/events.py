@@ -60,7 +60,7 @@ class Phase(Record):
     """What the run is busy with, and how far it is where that is known."""
 
     type: Literal["phase"] = "phase"
-    name: Literal["download", "prepare", "measure", "quantize", "export", "evaluate"]
+    name: Literal["download", "prepare", "measure", "quantize", "tune", "export", "evaluate"]
     detail: str = ""
     done: int = 0
     total: int = 0  # 0 if it is not known
@@ -100,6 +100,7 @@ class BlockDone(Record):
     eta_seconds: float | None  # for the remaining blocks, once the run has warmed up
     check_seconds: float | None = None  # an estimate for the final check, which comes on top
     asking_seconds: float = 0  # the part of `check_seconds` that is for the questions
+    tuning_seconds: float = 0.0  # an estimate for tuning, which comes between the blocks and the check
     memory_bytes: int  # peak so far: the GPU's where one is used, else the process's
 
 

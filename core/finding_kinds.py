@@ -636,6 +636,10 @@ _RUN = (
         "some blocks are refitted without gradients",
         "Or a derived family's queries and keys are rounded row by row.",
     ),
+    FindingKind("tuned", "tuning brought the export closer", "Its figures leave out the head's rounding.", public=True),
+    FindingKind(
+        "not-tuned", "the export is as it was solved", "Tuning had nothing to work on, or gained nothing.", public=True
+    ),
     FindingKind(
         "outputs-compared",
         "how close the outputs are",

@@ -545,6 +545,16 @@ class Job(Target, Sampling):
             "For a size or exl2, solve three mixes of precisions on some of the samples, and use the best on others.",
         ),
     ] = True
+    tune: Annotated[
+        Literal["auto", "always", "never"],
+        Setting(
+            "Tune after solving",
+            "machine",
+            "free",
+            "With the method best, adjust scales, norms and routers on further text; auto does so under 4 bits.",
+            "WHEN",
+        ),
+    ] = "auto"
     eval: Annotated[
         bool,
         Setting(

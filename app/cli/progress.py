@@ -62,6 +62,7 @@ class _Display:
         )
         self._task = self.bar.add_task("starting", total=None)
         self._measuring = False
+        self._tuning = ""  # its last line, where there is no bar
         self._last_line = time.monotonic()
         self._findings: set[Finding] = set()
         self._counts: Counter[str] = Counter()  # of findings, by code
@@ -85,13 +86,16 @@ class _Display:
         if phase.name == "measure" and not self._measuring:
             self._measuring = True
             self.console.print("Measuring what errors in each layer would cost the whole model.")
+        if phase.name == "tune" and phase.detail != self._tuning and not self.console.is_terminal:
+            self._tuning = phase.detail
+            self.console.print(f"Tuning: {phase.detail}")
         text = f"{phase.name} {phase.detail}"
         if phase.name != "evaluate":
             self._last_line = time.monotonic()
         elif not self.console.is_terminal and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             self.console.print(printable(f"Scoring: {phase.detail}"))
-        if phase.name == "evaluate" and time_left(self.summary):
+        if phase.name in ("tune", "evaluate") and time_left(self.summary):
             text += f"  ETA {_eta(self.summary)}"
         total = phase.total or 1
         self.bar.update(self._task, description=printable(text), completed=phase.done, total=total)

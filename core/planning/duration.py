@@ -8,6 +8,7 @@ from bitlathe.core.architecture.description import Block
 from bitlathe.core.planning.estimate import MEASURED_TOKENS, compares_mixes
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.sample_count import sample_count
+from bitlathe.core.planning.tuning import PASSES, tuning_tokens, will_tune
 from bitlathe.core.settings import Job
 
 CALIBRATING = 1.8  # forward passes over the samples
@@ -46,6 +47,8 @@ def _operations(plan: Plan, job: Job) -> float:
         total += MEASURING * (forward + head) * MEASURED_TOKENS
     if compares_mixes(plan):
         total += MIXES * (solving + ROUNDING * architecture.parameters) + COMPARING * forward * MEASURED_TOKENS
+    if will_tune(plan):
+        total += PASSES * (forward + head) * tuning_tokens(sample_count(plan.source, job) * job.seq_len)
     if job.eval:
         models = 3 if method.needs_data else 2  # plain rounding is scored too
         texts = 2 if job.calibration or job.eval_data else 1

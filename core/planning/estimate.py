@@ -12,6 +12,7 @@ from bitlathe.core.planning.footprint import FLOAT32
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.recipe import worker_count
 from bitlathe.core.planning.sample_count import sample_count, sampling_of
+from bitlathe.core.planning.tuning import tuning_disk, tuning_memory
 from bitlathe.core.settings import Job, Sampling
 from bitlathe.core.system.disk import describe_bytes
 from bitlathe.core.system.shares import CPU_SOLVE_BYTES, GPU_SOLVE, READ_AHEAD, RESIDENT_EXPERTS, TILE, pinned_bytes
@@ -84,11 +85,13 @@ def estimate_run(plan: Plan, machine: Machine = AMPLE, tokens: int | None = None
     prelude = PLAIN * sum(map(math.prod, held))
     results = max(_results(plan, block, workers) for block in _kinds(plan))
     disk = _disk(plan, tokens)
+    gains = tuning_memory(plan)  # on the host, for each worker
     if not machine.card:
-        each = max(2 * table, block_bytes(plan, Machine(machine.host / workers)) + results // workers)
+        each = max(2 * table + gains, block_bytes(plan, Machine(machine.host / workers)) + results // workers)
         return RunEstimate(workers * (LIBRARIES + prelude + each), disk)
     waiting = max(_pinned(block, workers, machine) for block in _kinds(plan))
-    host = workers * (LIBRARIES + prelude) + max(2 * table, 2 * waiting + 2 * results)  # two blocks of each
+    blocks = 2 * (waiting + results)  # two of each
+    host = workers * (LIBRARIES + prelude) + max(2 * table + workers * gains, blocks)
     return RunEstimate(LIBRARIES + max(2 * table, block_bytes(plan, machine)), disk, host)
 
 
@@ -197,6 +200,7 @@ def _disk(plan: Plan, tokens: int | None) -> int:
     export = plan.size_bytes * (2 if plan.scheme.container.joined_suffix else 1)  # the shards stay until the end
     if not plan.recipe.measures:
         return export + scratch
+    export = max(export, plan.size_bytes + tuning_disk(plan, tokens, width))
     # The backward pass keeps every block's input, but is over before the export grows. Its tiles of G go as it does.
     inputs = (len(architecture.blocks) + 2) * PLAIN * width * (tokens if refits else min(MEASURED_TOKENS, tokens))
     tiled = [each for _, each in architecture.linears if not each.routed or each.split == "columns"]

@@ -35,10 +35,11 @@ JOINED_NAME = "joined"  # the export, in a format that joins the staged shards i
 PROGRESS_NAME = "progress.json"
 MEASURING_NAME, SCORING_NAME, REPLACED_NAME = "measuring", "scoring", "replaced"
 TOWER_NAME = "tower-outputs"
+TUNING_NAME = "tuning"
 # All that is ours to delete in a work folder.
 WORK_NAMES = (
     *(PROGRESS_NAME, LOG_NAME, STAGED_NAME, JOINED_NAME, MEASURING_NAME, SCORING_NAME, REPLACED_NAME, TOWER_NAME),
-    *("states-[0-9]*", "events-[0-9]*", "*.partial", *LITTER),
+    *(TUNING_NAME, "states-[0-9]*", "events-[0-9]*", "*.partial", *LITTER),
     *("before", "before.[0-9]*", "after", "after.[0-9]*"),  # version 1 scored here
 )
 

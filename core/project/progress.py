@@ -13,6 +13,7 @@ from bitlathe.core.project.output import PROGRESS_NAME
 WORK_VERSION = 3
 BACKWARD, MEASURE, QUANTIZE = "backward", "measure", "quantize"  # the stages that save progress
 COMPARE = "compare"
+TUNE, STORE_TUNED = "tune", "store-tuned"
 Inputs = dict[str, JsonValue]
 
 

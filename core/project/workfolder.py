@@ -1,6 +1,6 @@
 """What a run saves after every block, so that it can go on after any kind of death."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -12,13 +12,14 @@ from bitlathe.core.project.output import (
     MEASURING_NAME,
     PROGRESS_NAME,
     STAGED_NAME,
+    TUNING_NAME,
     empty_work_folder,
     holds_model,
     outgoing_folder,
     work_folder,
 )
 from bitlathe.core.project.progress import Progress
-from bitlathe.core.system.disk import free_disk, remove, write_atomically
+from bitlathe.core.system.disk import flush_to_disk, free_disk, remove, write_atomically
 
 READERS = 4  # files that are hashed at once
 
@@ -30,6 +31,7 @@ class WorkFolder:
         self.path = path
         self.staged = path / STAGED_NAME
         self.measuring = path / MEASURING_NAME
+        self.tuning = path / TUNING_NAME
         self.progress = progress
 
     @property
@@ -44,7 +46,7 @@ class WorkFolder:
     def tidy(self) -> None:
         """Save the progress, and delete what it does not list, lest that reach the export."""
         self.save()
-        for pattern in (f"{STAGED_NAME}/*", f"{MEASURING_NAME}/*", "states-[0-9]*"):
+        for pattern in (f"{STAGED_NAME}/*", f"{MEASURING_NAME}/*", f"{TUNING_NAME}/*", "states-[0-9]*"):
             for path in list(self.path.glob(pattern)):
                 if self.name_of(path) not in self.progress.digests:
                     remove(path)
@@ -62,6 +64,23 @@ class WorkFolder:
         self.save(progress.changed(digests=digests | self.digests_of(written)))
         for path in spent:
             remove(path)
+
+    def replace(self, shard: Path, write: Callable[[Path], object], progress: Progress) -> None:
+        """Put a new shard in a recorded one's place. Whenever the run is killed, the record names one that is whole."""
+        waiting = self.tuning / shard.name
+        write(waiting)
+        self.save(progress.changed(digests=progress.digests | {self.name_of(shard): whole_digest(waiting)}))
+        self._move_in(waiting)
+
+    def finish_replacing(self) -> None:
+        """A run may have died between recording a new shard and moving it."""
+        for waiting in list(self.tuning.glob("*.safetensors")):
+            if whole_digest(waiting) == self.progress.digests.get(self.name_of(self.staged / waiting.name)):
+                self._move_in(waiting)
+
+    def _move_in(self, waiting: Path) -> None:
+        waiting.replace(self.staged / waiting.name)
+        flush_to_disk(self.staged)
 
     def blame_model(self) -> None:
         if (self.path / PROGRESS_NAME).exists():

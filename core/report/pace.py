@@ -16,10 +16,13 @@ def time_left(summary: RunSummary) -> TimeLeft | None:
         return None
     last, check = summary.blocks[-1], _check_seconds(summary)
     if len(summary.blocks) >= last.blocks:
-        return None if check is None else TimeLeft(check * (1 - _share_checked(summary)), whole=True)
+        tuning = last.tuning_seconds * (1 - _share_tuned(summary))
+        if check is None:
+            return TimeLeft(tuning, whole=False) if tuning else None
+        return TimeLeft(tuning + check * (1 - _share_checked(summary)), whole=True)
     if last.eta_seconds is None:
         return None
-    return TimeLeft(last.eta_seconds + (check or 0), whole=check is not None)
+    return TimeLeft(last.eta_seconds + last.tuning_seconds + (check or 0), whole=check is not None)
 
 
 def share_done(summary: RunSummary) -> float:
@@ -27,10 +30,18 @@ def share_done(summary: RunSummary) -> float:
         return 0.0
     blocks = min(len(summary.blocks) / summary.blocks[-1].blocks, 1.0)
     quantizing = sum(each.seconds for each in summary.blocks) / blocks
-    check = _check_seconds(summary)
-    if not check:
+    tuning, check = summary.blocks[-1].tuning_seconds, _check_seconds(summary) or 0.0
+    if not tuning + check:
         return blocks
-    return (blocks * quantizing + _share_checked(summary) * check) / (quantizing + check)
+    done = blocks * quantizing + _share_tuned(summary) * tuning + _share_checked(summary) * check
+    return done / (quantizing + tuning + check)
+
+
+def _share_tuned(summary: RunSummary) -> float:
+    phase = summary.phase
+    if phase and phase.name == "tune":
+        return phase.done / phase.total
+    return 1.0 if phase and phase.name in ("export", "evaluate") else 0.0
 
 
 def _check_seconds(summary: RunSummary) -> float | None:

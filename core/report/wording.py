@@ -15,6 +15,7 @@ PHASES = {
     "prepare": "Preparing",
     "measure": "Measuring",
     "quantize": "Quantizing",
+    "tune": "Tuning",
     "export": "Writing the export",
     "evaluate": "Scoring the export",
 }

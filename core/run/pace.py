@@ -9,8 +9,10 @@ from typing import Literal
 from bitlathe.core.evaluation.tasks.workload import workload
 from bitlathe.core.events import BlockDone
 from bitlathe.core.planning.duration import active_parameters
+from bitlathe.core.planning.tuning import PASSES, READS
 from bitlathe.core.run.preparation import Prepared
 from bitlathe.core.run.reading import block_sizes
+from bitlathe.core.run.tuning.reasons import why_not_tuned
 
 Part = Literal["block", "read", "held out"]
 
@@ -38,7 +40,7 @@ class Pace:
         if len(self._seconds["block"]) == 1:
             return done
         eta = self._rate("block") * sum(self._sizes[index + 1 :])
-        return self.with_check(done.model_copy(update={"eta_seconds": eta}))
+        return self.with_check(done.model_copy(update={"eta_seconds": eta, "tuning_seconds": self._tuning()}))
 
     def with_check(self, done: BlockDone) -> BlockDone:
         """The event with an estimate for the final check, in which each model is read and then run."""
@@ -52,6 +54,12 @@ class Pace:
         asked = self._asked
         asking = 2 * (asked.reads * reading + self._running(asked.tokens, asked.predictions))
         return done.model_copy(update={"check_seconds": scoring + asking, "asking_seconds": asking})
+
+    def _tuning(self) -> float:
+        tokens = sum(map(len, self._prepared.texts.tuning))
+        if not tokens or why_not_tuned(self._prepared):
+            return 0.0
+        return READS * self._rate("read") * sum(self._sizes) + self._running(PASSES * tokens, PASSES * tokens)
 
     def _rate(self, part: Part) -> float:
         """Seconds for each parameter. The first block pays for warming up, so it is left out of several."""

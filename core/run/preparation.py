@@ -30,6 +30,7 @@ from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.planner import make_plan
 from bitlathe.core.planning.recipe import Recipe
 from bitlathe.core.planning.remedies import followable_findings
+from bitlathe.core.planning.tuning import may_tune
 from bitlathe.core.project.output import TOWER_NAME
 from bitlathe.core.project.progress import Inputs, Progress
 from bitlathe.core.project.workfolder import pinned_commit, room_for_run
@@ -197,7 +198,7 @@ def plan_job(job: Job, pinned: Callable[[str], str | None], memo: Memo) -> Gener
     job = job.model_copy(update=settled.settings)
     detail = "reading the calibration data" if recipe.calibrated else "reading the model"
     yield Phase(name="prepare", detail=detail)
-    key = "texts", recipe.calibrated, recipe.method.refits
+    key = "texts", recipe.calibrated, recipe.method.refits, may_tune(recipe)
     texts, text_findings = memo.value(key, partial(read_texts, job, source, folder, origin.adapter))
     text_findings = [*settled.findings, *text_findings]
     if not origin.adapter:  # which may add tokens, as only the weights' headers show

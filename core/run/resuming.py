@@ -11,12 +11,14 @@ from bitlathe.core.errors import Refused
 from bitlathe.core.events import Event, Finding, Phase
 from bitlathe.core.exports.files import block_shard
 from bitlathe.core.planning.measurements import MEASUREMENTS_NAME
-from bitlathe.core.project.output import MEASURING_NAME, STAGED_NAME
+from bitlathe.core.project.output import MEASURING_NAME, STAGED_NAME, TUNING_NAME
 from bitlathe.core.project.progress import (
     BACKWARD,
     COMPARE,
     MEASURE,
     QUANTIZE,
+    STORE_TUNED,
+    TUNE,
     WORK_VERSION,
     Inputs,
     Progress,
@@ -115,6 +117,7 @@ def _drop_unsound(prepared: Prepared, work: WorkFolder, changed: list[str], rere
         message = "The release that began this run kept no digests, so only the sizes of its files were checked."
         findings.append(Finding(code="resumed-unchecked", severity="info", message=message))
     else:
+        work.finish_replacing()
         bad = work.damaged_files()
     if bad:
         findings.append(_damage(work.path, bad))
@@ -130,6 +133,7 @@ def _drop_unsound(prepared: Prepared, work: WorkFolder, changed: list[str], rere
     if other_weights or changed:  # the gradients go through the whole model, for the old samples
         bad += [name for name in work.progress.digests if name.startswith(f"{MEASURING_NAME}/")]
     if other_weights:
+        bad += [name for name in work.progress.digests if name.startswith(f"{TUNING_NAME}/")]
         remaining = f"{len(finished) - len(stale)} of {len(finished)}"
         message = f"The model's weights have changed. {remaining} blocks are kept."
         findings.append(Finding(code="source-changed", severity="info", message=message))
@@ -158,6 +162,8 @@ def _forget(prepared: Prepared, work: WorkFolder, bad: set[Path], stale: list[in
     lost = {index for index, paths in blocks.items() if index in stale or paths & bad}
     rewinds = bool(states & bad) or any(index < progress.blocks_done for index in lost)
     remeasures = work.staged / MEASUREMENTS_NAME in bad
+    tuning = {path for path in recorded if path.parent == work.tuning}
+    rewinds |= bool(tuning & bad and progress.stage(STORE_TUNED).done)  # a tuned shard cannot be tuned back
     # The states of a model that is refitted come only from solving its blocks.
     if remeasures or (rewinds and prepared.plan.recipe.method.refits):
         lost, rewinds = set(blocks), True
@@ -175,6 +181,9 @@ def _forget(prepared: Prepared, work: WorkFolder, bad: set[Path], stale: list[in
     if remeasures or comparison_path(work.path) in bad or (is_comparing and measuring & bad):
         gone |= {comparison_path(work.path), *(path for path in measuring if path.name.startswith(COMPARE))}
         restarted.add(COMPARE)
+    if rewinds or tuning & bad:
+        gone |= tuning
+        restarted |= {TUNE, STORE_TUNED}
     if rewinds and progress.blocks_done:
         gone |= {*states, held_out}
         restarted |= {QUANTIZE, BACKWARD}  # a finished block's gradients have been deleted

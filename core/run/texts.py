@@ -16,6 +16,7 @@ from bitlathe.core.calibration.picture_samples import has_pictures
 from bitlathe.core.calibration.row_counts import RowCounts
 from bitlathe.core.calibration.samples import DrawnSamples, draw_samples
 from bitlathe.core.calibration.tokens import Encoder
+from bitlathe.core.calibration.tuning_text import rows_after, tuning_text
 from bitlathe.core.checkpoint.adapters.adapter import Adapter
 from bitlathe.core.checkpoint.tokenizer.files import missing_tokenizer, needs_code, no_tokenizer, tokenizer_files
 from bitlathe.core.checkpoint.tokenizer.of_source import source_tokenizer
@@ -31,6 +32,7 @@ from bitlathe.core.findings import NO_TOKENIZER
 from bitlathe.core.methods.catalog import SAMPLES_FOR_A_MADE_UP
 from bitlathe.core.network.sample import Sample
 from bitlathe.core.planning.recipe import Recipe
+from bitlathe.core.planning.tuning import LENGTH, may_tune, tuning_tokens
 from bitlathe.core.project.output import work_folder
 from bitlathe.core.project.progress import load_progress
 from bitlathe.core.settings import Job
@@ -50,6 +52,7 @@ class Texts:
     for_any_method: list[Sample] = field(default_factory=list)  # empty if it needs no data
     made_up: list[Sample] = field(default_factory=list)
     held_out: list[Sample] = field(default_factory=list)
+    tuning: list[Sample] = field(default_factory=list)  # in random order
     scoring: list[ScoringText] = field(default_factory=list)  # general text, then the user's
     tasks: list[Task] = field(default_factory=list)
     decode: Decode = str
@@ -64,7 +67,7 @@ class Texts:
     def all_samples(self) -> list[Sample]:
         scored = [sample for text in self.scoring for sample in text.samples]
         asked = [sample for task in self.tasks for sample in task.samples]
-        return [*self.samples, *self.held_out, *scored, *asked]
+        return [*self.samples, *self.held_out, *self.tuning, *scored, *asked]
 
 
 def read_texts(job: Job, model: Architecture, folder: Path, adapter: Adapter | None) -> tuple[Texts, list[Finding]]:
@@ -113,17 +116,23 @@ def _read_data(
     else:
         drawn, findings = _draw_only_to_measure(job, tokenizer, model.takes_pictures)
     left, left_again = tee(drawn.unused if drawn else ())
-    unused = row_samples(filterfalse(has_pictures, left), encoder, longest, UNUSED_TOKENS)
+    to_score, to_tune = tee(filterfalse(has_pictures, left))
+    unused = row_samples(to_score, encoder, longest, UNUSED_TOKENS)
     with_pictures = []
     if sampler and drawn and drawn.with_pictures:
         if job.eval and not job.eval_data:
             with_pictures = sampler.rows(left_again, UNUSED_TOKENS, skip_bad=True, setting="calibration")
         findings += sampler.findings("calibration")
     texts = replace(texts, held_out=held_out_samples(unused, encoder, min(job.seq_len, longest)))
+    used = drawn.used if drawn and calibrated else set()
+    if may_tune(recipe) and (tokens := tuning_tokens(sum(map(len, texts.for_any_method)))):
+        rows = rows_after(to_tune, to_score)
+        tuning = tuning_text(rows, texts.samples, job, encoder, min(LENGTH, job.seq_len), tokens)
+        texts, used = replace(texts, tuning=tuning.samples), used | tuning.used
     if not job.eval:
         return texts, findings
     scoring = [scoring_windows(None, tokenizer, model)]
-    own = read_own_data(job, model, tokenizer, endings, drawn.used if drawn and calibrated else (), sampler)
+    own = read_own_data(job, model, tokenizer, endings, used, sampler)
     findings += own.findings
     is_users = job.calibration != (EXTENDED,)
     if job.eval_data:

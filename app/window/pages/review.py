@@ -120,6 +120,7 @@ class ReviewPage(SetupPage):
         self.form.set_choices("device", ["auto", "cpu", *gpus, *together])
         self.form.set_shown("measurements", recipe.fitted or job.measurements is not None)
         self.form.set_shown("compare_mixes", recipe.fitted)
+        self.form.set_shown("tune", recipe.method.refits)
         is_asked_for = any(finding.setting == "fetch_pictures" for finding in draft.findings)
         self.fetching.set_shown("fetch_pictures", is_asked_for or job.fetch_pictures)
         if is_asked_for:

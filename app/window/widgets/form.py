@@ -28,7 +28,7 @@ RARE = {
     *("engine", "gpu_memory", "pp", "expert_parallel", "attention_format", "zero_points", "head_bits", "activations"),
     *("kv_cache", "skip", "fix", "seed", "encoding", "shuffle", "chat_template", "skip_bad_rows"),
     *("trust_tokenizer_code", "revision", "workers", "threads", "measurements", "eval", "overwrite", "restart"),
-    *("eval_rows", "pictures", "fetch_pictures", "compare_mixes"),
+    *("eval_rows", "pictures", "fetch_pictures", "compare_mixes", "tune"),
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from bitlathe.core.events import Event
+from bitlathe.core.planning.tuning import may_tune
 from bitlathe.core.project.progress import MEASURE, Progress
 from bitlathe.core.run.mixes.samples import split_samples
 from bitlathe.core.run.preparation import Prepared
@@ -15,6 +16,7 @@ from bitlathe.core.run.stages.quantize import QuantizeStage
 from bitlathe.core.run.stages.reuse import ReuseStage
 from bitlathe.core.run.stages.score import ScoreStage
 from bitlathe.core.run.stages.stage import RunState, Stage
+from bitlathe.core.run.stages.tune import StoreTunedStage, TuneStage
 
 
 def stages_for(prepared: Prepared, progress: Progress, *, reuses: bool = False) -> list[type[Stage]]:
@@ -30,7 +32,10 @@ def stages_for(prepared: Prepared, progress: Progress, *, reuses: bool = False) 
         stages.append(AllocateStage)
     if recipe.method.refits and BackwardStage not in stages:
         stages.append(BackwardStage)
-    stages += [QuantizeStage, ExportStage]
+    stages.append(QuantizeStage)
+    if recipe.method.refits:  # with --tune never, shards that were being replaced are still finished
+        stages += [TuneStage, StoreTunedStage] if may_tune(recipe) else [StoreTunedStage]
+    stages.append(ExportStage)
     if prepared.job.eval:
         stages.append(ScoreStage)
     return stages

@@ -28,6 +28,7 @@ OTHER = {
     "workers": {"workers": 2},
     "threads": {"threads": 2},
     "compare_mixes": {"compare_mixes": False},
+    "tune": {"tune": "never"},
     "eval": {"eval": True},
     "eval_data": {"eval": True, "eval_data": (str(Path(__file__).parents[3] / "README.md"),)},
     "task": {"eval": True, "task": ("own",)},
