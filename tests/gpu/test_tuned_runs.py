@@ -17,7 +17,7 @@ from tuning import NARROW, TUNED, plant_fault, tune_on_little
 def test_tuning_gains_as_much_as_on_the_cpu(on_gpu, tmp_path, monkeypatch, sizes, settings):
     tune_on_little(monkeypatch)
     plant_fault(monkeypatch)
-    source, settings = tiny_model(tmp_path / "model", "mixtral", **sizes), TUNED | settings | {"eval": True}
+    source, settings = tiny_model(tmp_path / "model", "granitemoe", **sizes), TUNED | settings | {"eval": True}
     with on_gpu() as card:
         events = run_small(source, tmp_path / "gpu", device=str(card.device), **settings)
     on_cpu = run_small(source, tmp_path / "cpu", **settings)
