@@ -41,11 +41,9 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "dense": Case(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", 6, 30, 1536, 1, (0.33, 1, 2.33, 4, 8, 16, 48), {"group_size": 64}
-    ),
+    "dense": Case("HuggingFaceTB/SmolLM2-135M-Instruct", 6, 30, 1536, 1, (1, 2, 4, 8, 16, 32), {"group_size": 64}),
     "experts": Case(
-        "ibm-granite/granite-3.1-1b-a400m-instruct", 2, 4, 1024, 8 / 32, (0.31, 1, 2, 4, 8, 16), {"skip": ["self_attn"]}
+        "ibm-granite/granite-3.1-1b-a400m-instruct", 2, 4, 1024, 8 / 32, (0.25, 1, 2, 4, 8, 16), {"skip": ["self_attn"]}
     ),
 }
 
