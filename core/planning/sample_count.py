@@ -1,5 +1,6 @@
 """How many samples a model gets by default. tests/benchmarks/starving.py gives the figures that this rests on."""
 
+import math
 from collections.abc import Iterator
 
 from bitlathe.core.architecture.model import Architecture
@@ -8,10 +9,12 @@ from bitlathe.core.events import Finding
 from bitlathe.core.planning.recipe import Recipe
 from bitlathe.core.settings import USUAL_SAMPLES, Sampling, Target
 
-DENSE_TOKENS, EXPERT_TOKENS = 8, 8  # that are wanted for each column
+TOKENS_FOR_A_COLUMN = 8  # that are wanted
+DENSE_LOSS, EXPERT_LOSS = 1.02, 1.05  # times the KL, for each halving of the tokens
 USUAL_LENGTH: int = Sampling.model_fields["seq_len"].default
 USUAL_TOKENS = USUAL_SAMPLES * USUAL_LENGTH
 MOST_TOKENS = 8 * USUAL_TOKENS  # since calibrating takes time in proportion
+FEWEST_GROWN = 2 * USUAL_TOKENS  # less would gain too little to be worth a download
 STEP = USUAL_TOKENS // 2
 STATES_SHARE = 2  # of the blocks' own size: what `best` may keep on disk, at every block's input
 
@@ -34,13 +37,12 @@ def needs_extended(model: Architecture, sampling: Sampling) -> bool:
 
 def wanted_tokens(model: Architecture) -> int:
     """It follows from the model alone, so that a sweep's candidates share their samples."""
-    dense, expert = _tokens_for_one_a_column(model)
-    wanted = min(max(DENSE_TOKENS * dense, EXPERT_TOKENS * expert), MOST_TOKENS)
-    if wanted < USUAL_TOKENS + STEP:
+    wanted = min(TOKENS_FOR_A_COLUMN * max(_tokens_for_one_a_column(model)), MOST_TOKENS)
+    if wanted < FEWEST_GROWN:
         return USUAL_TOKENS
     parameters = sum(linear.parameters for _, linear in model.linears)
     affordable = STATES_SHARE * parameters // (len(model.blocks) * model.state_width(USUAL_LENGTH))
-    return max(USUAL_TOKENS, int(min(wanted, affordable)) // STEP * STEP)
+    return int(min(wanted, affordable)) // STEP * STEP if affordable >= FEWEST_GROWN else USUAL_TOKENS
 
 
 def growth_notes(model: Architecture, recipe: Recipe) -> Iterator[Finding]:
@@ -59,7 +61,9 @@ def growth_notes(model: Architecture, recipe: Recipe) -> Iterator[Finding]:
 
 
 def starter_cost(model: Architecture) -> str:
-    return f"That leaves {_for_each_column(model, USUAL_TOKENS)}."
+    dense, expert = _tokens_for_one_a_column(model)
+    loss = (EXPERT_LOSS if expert > dense else DENSE_LOSS) ** math.log2(wanted_tokens(model) / USUAL_TOKENS) - 1
+    return f"That leaves {_for_each_column(model, USUAL_TOKENS)}, which cost a small model about {loss:.0%} more KL."
 
 
 def _for_each_column(model: Architecture, tokens: int) -> str:

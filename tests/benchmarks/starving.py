@@ -4,7 +4,7 @@
 
 A small model is given as few tokens for each column as a large one gets. Only its first blocks are quantized, to save
 time, and they are scored within the original. Samples are short, so that few tokens still come from many places in the
-text. The text's first three quarters calibrate, and its last quarter scores. It takes about ten minutes on one core.
+text. The text's first three quarters calibrate, and its last quarter scores. It takes about eight minutes on one core.
 """
 
 import argparse

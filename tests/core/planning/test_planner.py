@@ -29,7 +29,7 @@ def test_every_model_can_be_planned(name):
 def test_an_aligned_model_is_left_alone():
     plan = plan_for("Llama-3.1-8B", tp=8)
     assert (plan.scheme.group_size, plan.config_changes, plan.kept) == (128, {}, frozenset())
-    assert [each.code for each in plan.findings] == ["samples-grown"] and plan.fixes == ()
+    assert plan.findings == plan.fixes == ()
     assert {verdict.kernel for verdict in plan.verdicts} == {"Marlin; Machete on SM 90"}
 
 

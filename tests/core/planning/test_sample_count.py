@@ -19,7 +19,7 @@ def note(model, **settings):
     return next((str(each) for each in make_plan(model, target).findings if each.code == "samples-grown"), None)
 
 
-@pytest.mark.parametrize("name", ["SmolLM2-135M", "Granite-3.1-1B-A400M", "Qwen2.5-0.5B", "Phi-3-mini"])
+@pytest.mark.parametrize("name", ["SmolLM2-135M", "Granite-3.1-1B-A400M", "Qwen2.5-0.5B", "Llama-3.1-8B"])
 def test_a_small_model_keeps_the_starter_text(name):
     model = real_model(name)
     for sampling in (Sampling(), Sampling(seq_len=32), Sampling(seq_len=4096)):
@@ -29,7 +29,9 @@ def test_a_small_model_keeps_the_starter_text(name):
 
 def test_samples_grow_with_the_columns_up_to_a_limit():
     counts = {name: sample_count(real_model(name), Sampling()) for name in MODEL_NAMES}
-    assert counts["Llama-3.1-8B"] < counts["Qwen2-72B"] < counts["DeepSeek-V3"] == max(counts.values()) == 1024
+    assert (
+        128 < counts["DeepSeek-V2-Lite"] < counts["Qwen2-72B"] < counts["DeepSeek-V3"] == max(counts.values()) == 1024
+    )
     assert min(counts.values()) == 128
 
 
@@ -37,6 +39,7 @@ def test_the_plan_names_the_download_and_counts_the_disk():
     model = real_model("Qwen2-72B")
     assert "smol-smoltalk at f73fe85" in note(model) and "89 MB" in note(model)
     assert "2.2 tokens for each column" in note(model)  # 65,536 over 29,568
+    assert "about 3% more KL" in note(model) and "about 16% more KL" in note(real_model("DeepSeek-V3"))
     assert "download" not in note(model, calibration=("mine.txt",))
     assert note(model, samples=512) is None and note(model, method="rtn") is None
     assert not needs_extended(model, Sampling(seq_len=64))
