@@ -18,7 +18,7 @@ OTHER_PROGRAMS = {
     "sglang": "--tp-size --ep-size --pp-size --context-length --kv-cache-dtype --mem-fraction-static "
     "--disable-shared-experts-fusion",
     "torchrun": "--nnodes --node-rank --nproc-per-node --master-addr --master-port",
-    "llama-server": "--offline --cache-ram",
+    "llama-server": "--offline --cache-ram --mmproj --image-max-tokens",
     "lms": "--copy",
     "hf": "--private",
     "docker": "--shm-size",

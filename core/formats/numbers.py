@@ -26,6 +26,11 @@ class Numbers:
     def integer(self) -> bool:
         return self.element == "int"
 
+    @property
+    def has_fine_scales(self) -> bool:
+        """Not so for floats and mixed widths, whose stored scales may move in steps of several percent."""
+        return self.integer and not self.mix
+
     def groups(self, columns: int) -> int:
         """How many groups a row has. Some tools end it with a partial one."""
         return 1 if self.group_size == WHOLE else math.ceil(columns / self.group_size)

@@ -101,5 +101,5 @@ def _mean_bits(plan: Plan) -> float:
 
 
 def _has_fine_scales(scheme: Scheme) -> bool:
-    """Not FP4's and EXL2's, whose steps are several percent, nor those that fused layers may share."""
-    return scheme.weights.integer and not scheme.weights.mix and scheme.activations is None
+    """Where activations are rounded, fused layers may share their scales."""
+    return scheme.weights.has_fine_scales and scheme.activations is None
