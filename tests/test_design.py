@@ -166,6 +166,8 @@ def test_only_describing_and_the_choice_of_network_know_whether_a_family_was_der
         "core/families/describe.py",
         "core/network/networks.py",
         "core/network/replay_network.py",  # which is what the choice builds
+        "core/network/picture_network.py",  # likewise, for samples with pictures
+        "core/network/wrapper.py",  # its model, built as a derived family's is
     }
 
 

@@ -29,7 +29,7 @@ from bitlathe.core.system.failures import explained
 
 SETTINGS = (  # those of a run that `evaluate` takes
     *("eval_data", "task", "eval_rows", "column", "encoding", "chat_template", "skip_bad_rows"),
-    *("revision", "adapter", "device", "trust_tokenizer_code"),
+    *("pictures", "fetch_pictures", "revision", "adapter", "device", "trust_tokenizer_code"),
 )
 
 

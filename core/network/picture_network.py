@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from bitlathe.core.architecture.derivation import BATCH, DIGITS, LENGTH, Passing, Slot
 from bitlathe.core.architecture.model import Architecture
-from bitlathe.core.families.derived.meta_model import meta_model, read_config
 from bitlathe.core.families.derived.replay import from_digits, to_digits
 from bitlathe.core.network.direct_network import written_path
 from bitlathe.core.network.network import Pass
@@ -45,8 +44,8 @@ class PictureNetwork(ReplayNetwork):
     def __init__(
         self, weights: Weights, device: torch.device, dtype: torch.dtype, longest: int, vision: dict[str, Any]
     ) -> None:
-        model = meta_model(read_config(_document(weights.architecture, vision)))
-        self._wrapper = wrapper = Wrapper(model)
+        self._wrapper = wrapper = Wrapper(_document(weights.architecture, vision))
+        model = wrapper.model
         super().__init__(weights, device, dtype, longest, model, _layout(weights.architecture, wrapper))
         self._widths = [wrapper.hidden, wrapper.deep * wrapper.hidden, wrapper.has_axes * AXES * DIGITS, 1, 1]
         self.width += sum(self._widths)

@@ -21,12 +21,11 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging
 
 from bitlathe.core.errors import Refused, RunFailed
-from bitlathe.core.families.derived.meta_model import meta_model, read_config
 from bitlathe.core.network.processor import TYPE_NAMES, Documents, Processor
 from bitlathe.core.network.sample import Picture, Shown
 from bitlathe.core.network.skeleton import put_tensor
 from bitlathe.core.network.weights import Vision
-from bitlathe.core.network.wrapper import AXES, Wrapper
+from bitlathe.core.network.wrapper import AXES, Wrapper, picture_token
 
 # The language model's arguments that are saved here, or that the model makes again from a sample's ids and types.
 _KNOWN = {
@@ -85,7 +84,7 @@ class VisionEncoder:
 
     @cached_property
     def _picture_token(self) -> int | None:
-        return getattr(read_config(self.document), "image_token_id", None)
+        return picture_token(self.document)
 
     @cached_property
     def _scratch(self) -> TemporaryDirectory[str]:
@@ -127,7 +126,7 @@ class VisionEncoder:
 
 def _with_tower(vision: Vision, device: torch.device, dtype: torch.dtype) -> Wrapper:
     """The whole model, in which only the tower has weights."""
-    wrapper = Wrapper(meta_model(read_config(vision.document)))
+    wrapper = Wrapper(vision.document)
     model = wrapper.model
     for name, parameter in model.named_parameters():  # it loads each tensor in its parameter's dtype
         put_tensor(model, name, parameter.to(dtype))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from bitlathe.core.families.derived.meta_model import meta_model, read_config
 from bitlathe.core.network.processor import TYPE_NAMES
 
 AXES = 3  # of a multimodal rotation: time, height and width
@@ -17,11 +18,17 @@ class _Reached(Exception):
         self.arguments = arguments
 
 
+def picture_token(document: dict[str, Any]) -> int | None:
+    """The id at whose places the tower's outputs go."""
+    return getattr(read_config(document), "image_token_id", None)
+
+
 class Wrapper:
     """What a family's pictures add to its language model's arguments."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, document: dict[str, Any]) -> None:
+        """`document` is a config.json. The model has no memory behind its parameters."""
+        self.model = model = meta_model(read_config(document))
         paths = (path for path, _ in model.named_modules() if path.endswith(("language_model", "text_model")))
         self.path = next(paths)
         self.language: nn.Module = model.get_submodule(self.path)
