@@ -14,6 +14,7 @@ from bitlathe.core.engines.llama_cpp import projector_flags
 from bitlathe.core.engines.units import Place
 from bitlathe.core.events import Finding
 from bitlathe.core.findings import apply_allow, errors_among, loading_verdict
+from bitlathe.core.formats.choices import PLAIN
 from bitlathe.core.formats.format import Scheme, file_bytes
 from bitlathe.core.formats.tensor_types import LatentSplit
 from bitlathe.core.formats.tower_file import TowerFile
@@ -49,6 +50,7 @@ class Plan:
     rounded: Mapping[str, Scheme] = field(default_factory=dict)
     room_bytes: int = 0  # part of `size_bytes`, for wider units
     tower_file: TowerFile | None = None  # where a vision tower is written apart
+    dropped_parameters: int = 0  # of towers and draft layers that the export leaves out
 
     @property
     def target(self) -> Target:
@@ -73,6 +75,11 @@ class Plan:
         model = self.architecture
         linears = sum(file_bytes(self.schemes.get((i, each.name)), each) for i, each in model.linears)
         return linears + other_bytes(model, self.head) + self.carried.size_bytes + self.room_bytes
+
+    @property
+    def original_bytes(self) -> int:
+        """The whole source in 16 bit, with its towers and draft layers."""
+        return PLAIN * (self.source.parameters + self.carried.parameters + self.dropped_parameters)
 
     @cached_property
     def quantized_share(self) -> float:

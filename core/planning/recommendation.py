@@ -205,7 +205,7 @@ def _warnings(plan: Plan) -> int:
 
 
 def _words(plan: Plan, goal: Goal, place: Place, left_card: bool, limit: int | None, loss: float) -> str:
-    share = plan.size_bytes / (2 * plan.source.parameters)
+    share = plan.size_bytes / plan.original_bytes
     reason = _REASONS[goal]
     if limit and plan.size_bytes > limit:
         reason = "the smallest there is, though larger than you asked for"

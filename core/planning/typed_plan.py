@@ -32,6 +32,7 @@ class TypedPlan(Plan):
         header_bytes = typed.tensor_types.header_bytes(plan.architecture).start + (tower.header_bytes if tower else 0)
         carried = Carried([], tower.data_bytes, tower.data_bytes, tower.parameters) if tower else Carried([], 0, 0, 0)
         remarks = (*plan.remarks, *findings)
+        typed = replace(typed, dropped_parameters=max(0, plan.carried.parameters - carried.parameters))
         return replace(typed, carried=carried, header_bytes=header_bytes, tower_file=tower, remarks=remarks)
 
     @property

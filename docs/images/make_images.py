@@ -67,6 +67,7 @@ def run(window):
 if __name__ == "__main__":
     app = QApplication([])
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_DATA_HOME"] = os.environ["BITLATHE_CACHE"] = folder  # no speed measured here shows
         window = create_window(Folders(Path(folder), Path(folder)))
         try:
             start(window)

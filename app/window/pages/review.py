@@ -137,7 +137,7 @@ class ReviewPage(SetupPage):
         self.remedies.refresh()
         self.verdict.say(*self._verdict())
         if plan and estimate:
-            original = (draft.model and draft.model.weight_bytes) or 2 * plan.source.parameters
+            original = (draft.model and draft.model.weight_bytes) or plan.original_bytes
             there = f" on {draft.host}" if draft.host else ""
             self._show("Export size", plan.size_bytes, original, f"from {describe_bytes(original)}")
             self._show_need(MEMORY, estimate.memory_bytes, draft.free_memory, " on the GPU" if draft.gpu else there)

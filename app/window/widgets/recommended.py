@@ -78,7 +78,7 @@ class Recommended(QWidget):
             figure.set()
         if plan is None or draft.model is None:
             return
-        original = draft.model.weight_bytes or 2 * plan.source.parameters
+        original = draft.model.weight_bytes or plan.original_bytes
         figures["Size"].set(describe_bytes(plan.size_bytes), f"the original is {describe_bytes(original)}")
         fit = plan.fit
         room = (

@@ -8,6 +8,8 @@ from typing import get_args
 import pytest
 from real_models import real_model
 
+from bitlathe.core.checkpoint.files.headers import read_header
+from bitlathe.core.checkpoint.sources.source import Source
 from bitlathe.core.errors import Refused
 from bitlathe.core.findings import errors_among
 from bitlathe.core.planning import places
@@ -99,3 +101,11 @@ def test_a_sweep_gets_three_sizes_that_load_on_its_target(asked):
         engine = make_plan(model(name), target).engine
         assert all(plan.verdict and not errors_among(plan.findings) and plan.engine is engine for plan in plans)
         assert all("--tp" not in setting_words(each) for each in candidates)
+
+
+@pytest.mark.parametrize("settings", [{}, {"format": "gguf"}, {"format": "gguf", "allow": ("text-only",)}], ids=str)
+def test_the_originals_size_counts_its_tower_wherever_that_goes(shared_model, settings):
+    source = Source(shared_model("gemma3"))
+    stored = sum(info.nbytes for info in read_header(source.folder / "model.safetensors").values())
+    plan = make_plan(source.architecture, Target(**settings), read_header(source.folder / "model.safetensors"))
+    assert 2 * source.architecture.parameters < plan.original_bytes == stored
