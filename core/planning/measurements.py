@@ -1,5 +1,6 @@
 """What the measuring pass found, as the file that an export carries so that another size needs no second pass."""
 
+import math
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.checkpoint.files.documents import read_document
 from bitlathe.core.errors import Refused
 from bitlathe.core.formats.exl2.layout import WIDTHS
+from bitlathe.core.formats.tensor_types import TensorTypes
 
 MEASUREMENTS_NAME = "bitlathe-measurements.json"
 VERSION = 2  # adds named types. A file without any is still written as version 1
@@ -53,9 +55,28 @@ class Measurements(BaseModel):
         return [set(block) for block in self.blocks] == wanted
 
     def has_types(self, names: Collection[str]) -> bool:
-        """Whether every linear and table was measured in these."""
+        """Whether every linear and table was measured in some of these, from which `in_all` infers the others."""
         measured = [*(each.types for block in self.blocks for each in block.values()), *(self.tables.values() or [{}])]
-        return all(name in each for each in measured for name in names)
+        return all(each.keys() & names for each in measured)
+
+    def in_all(self, types: TensorTypes) -> "Measurements":
+        """A type that is newer than the measurements gets the KL of the nearest, times their usual errors' ratio."""
+        usual = {name: types.usual_error(name) for name in types.names}
+
+        def completed(kls: dict[str, float]) -> dict[str, float]:
+            known, inferred = [name for name in usual if kls.get(name)], {}
+            for name in usual.keys() - kls.keys():
+                nearest = min(known, key=lambda each: abs(math.log(usual[each] / usual[name])), default=None)
+                inferred[name] = kls[nearest] * usual[name] / usual[nearest] if nearest else 0.0
+            return kls | inferred
+
+        blocks = []
+        for block in self.blocks:
+            blocks.append(
+                {name: each.model_copy(update={"types": completed(each.types)}) for name, each in block.items()}
+            )
+        tables = {name: completed(kls) for name, kls in self.tables.items()}
+        return self.model_copy(update={"blocks": blocks, "tables": tables})
 
     def as_json(self) -> str:
         if self.version > 1:

@@ -113,9 +113,9 @@ def _predicted(estimate: KlEstimate, plan: Plan, index: int, linear: Linear) -> 
     numbers = plan.scheme_of(index, linear).weights
     if numbers.block_type:
         return estimate.types[numbers.block_type]
-    if not numbers.mix:
-        return estimate.at(numbers.bits)
     widths = numbers.widths(linear.columns)
+    if len(set(widths)) == 1:
+        return estimate.at(widths[0])
     return sum(share * estimate.at(bits) for share, bits in zip(estimate.shares_of(len(widths)), widths, strict=True))
 
 

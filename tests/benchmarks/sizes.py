@@ -37,9 +37,10 @@ def compared(job, measurements, finishes):
                 part = "compare" if event.detail.startswith(COMPARING) else event.name
             if event.type == "finding" and event.code == "allocated":
                 print(event.message)
-                comparison = Comparison.model_validate_json(comparison_path(work).read_bytes())
+                path = comparison_path(work)
+                comparison = Comparison.model_validate_json(path.read_bytes()) if path.exists() else Comparison()
                 shutil.copyfile(work / STAGED_NAME / MEASUREMENTS_NAME, measurements)
-                shutil.copyfile(comparison_path(work), job.output.with_name(f"{job.output.name}.json"))
+                job.output.with_name(f"{job.output.name}.json").write_text(comparison.model_dump_json())
                 if not finishes:
                     break
     return comparison, seconds

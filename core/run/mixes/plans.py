@@ -25,6 +25,8 @@ class MixPlans:
     def __init__(self, prepared: Prepared, work: WorkFolder) -> None:
         self._prepared, self._work = prepared, work
         self._measurements = read_measurements(work.staged / MEASUREMENTS_NAME)
+        if types := prepared.plan.recipe.format.tensor_types:
+            self._measurements = self._measurements.in_all(types)
 
     def allocate(self, mix: Mix, comparison: Comparison) -> tuple[Plan, Finding]:
         """The blocks that are finished stay as they were written."""

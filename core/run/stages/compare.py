@@ -58,6 +58,8 @@ class CompareStage(Stage):
         self._found.tokens = sum(map(len, parts.judging))
 
     def run(self) -> Iterator[Event]:
+        if self._plan("alone").schemes == self._plan("even").schemes:  # the size leaves no choice
+            return
         self.work.measuring.mkdir(exist_ok=True)
         count, batching = self.blocks, self.work.progress.batching.model_copy()
         blocks = BlockPass(self._network, SourceReader(self.prepared), batching, copies=2)

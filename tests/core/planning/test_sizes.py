@@ -174,7 +174,11 @@ def test_version_2_is_read():
     plan = planned(format="gguf", size="800kB")
     measurements = read_measurements(SAMPLE.with_name("measurements-2.json"))
     assert measurements.covers(plan.source) and measurements.has_types(plan.tensor_types.names)
-    assert allocate_types(plan, measurements, plan.header_bytes, {})[0].types != plan.types
+    completed = measurements.in_all(plan.tensor_types)  # it is older than the codebook types
+    assert allocate_types(plan, completed, plan.header_bytes, {})[0].types != plan.types
+    before, after = (each.blocks[0]["mlp.down_proj"].types for each in (measurements, completed))
+    assert before.items() < after.items() and after["IQ2_XXS"] > after["IQ2_XS"] > after["IQ3_XXS"] > after["IQ4_XS"]
+    assert not read_measurements(SAMPLE).has_types(plan.tensor_types.names)
 
 
 @pytest.mark.parametrize(
