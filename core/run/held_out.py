@@ -11,7 +11,7 @@ from bitlathe.core.project.workfolder import WorkFolder, held_out_path
 from bitlathe.core.run.preparation import Prepared, samples_digest
 
 TOO_SMALL = "calibration-too-small"
-WIDE_GAP = 2.0  # see docs/quality.md
+WIDE_GAP = 1.4  # SmolLM2's first blocks pass it at about 2,000 tokens, and have 1.1 at 8,000
 
 
 def held_out_digest(prepared: Prepared) -> str:

@@ -14,7 +14,7 @@ from bitlathe.core.architecture.description import Input, numbered
 from bitlathe.core.events import Event
 from bitlathe.core.formats.exl2.layout import GROUP, WIDTHS
 from bitlathe.core.formats.tensor_types import TensorTypes
-from bitlathe.core.methods.hessian import damped, doubt_for, factor
+from bitlathe.core.methods.hessian import damped, factor
 from bitlathe.core.methods.quantizers.exl2 import score_scale_codes, unit_for
 from bitlathe.core.methods.sensitivity import Fisher
 from bitlathe.core.methods.statistics import Statistics
@@ -41,7 +41,7 @@ def estimate_kl(
         of_widths: dict[str, Tensor] = {}
         of_types: dict[str, Tensor] = {}
         for input_, names, statistics in measured:
-            of_widths |= _predict(block, fishers, names, numbers, statistics, input_.per_expert)
+            of_widths |= _predict(block, fishers, names, numbers, statistics)
             if types and names:
                 of_types |= _predict_types(block, fishers, names, numbers, statistics, types, input_.per_expert)
         for sums, losses in ((totals, of_widths), (by_type, of_types)):
@@ -96,13 +96,12 @@ def _predict(
     names: Sequence[str],
     numbers: Sequence[int],
     statistics: Statistics,
-    per_expert: bool,
 ) -> dict[str, Tensor]:
     """The losses [widths, groups] of an input's readers, summed over the experts in `numbers`."""
     if not names:
         return {}
     statistics.reset_overflowed()
-    factored = factor(damped(statistics, None, doubt_for(per_expert)))
+    factored = factor(damped(statistics))  # a solve's further damping would be counted as loss
     column_costs = factored.importance / factored.importance.shape[1]  # about the damped H's trace
     found = {}
     for name in names:

@@ -15,6 +15,7 @@ from bitlathe.core.checkpoint.tokenizer.loading import load_tokenizer
 from bitlathe.core.errors import Refused
 from bitlathe.core.evaluation.figures import mean
 from bitlathe.core.project.output import LOG_NAME, work_folder
+from bitlathe.core.run.held_out import WIDE_GAP
 from bitlathe.core.run.preparation import prepare
 
 WORDS = ["the", "lathe", "turns", "wood", "and", "a", "chisel", "takes", "one", "thin", "shaving", "from", "it"]
@@ -85,7 +86,7 @@ def test_too_little_calibration_looks_worse_held_out_and_raises_one_alert(shared
     def typical(events, key):
         return statistics.median(filter(None, (getattr(event, key) for event in of_type(events, "layer"))))
 
-    assert typical(few, "held_out_error") > 2 * typical(few, "error")
+    assert typical(few, "held_out_error") > WIDE_GAP * typical(few, "error")
     assert typical(few, "held_out_error") > 2 * typical(many, "held_out_error")
     assert [each.block for each in findings(few, "calibration-too-small")] == [0]
     assert not findings(many, "calibration-too-small")
