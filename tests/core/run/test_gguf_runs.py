@@ -137,7 +137,7 @@ def test_measurements_with_no_types_serve_only_other_formats(fitted, shared_mode
 @pytest.mark.slow
 def test_a_padded_mixture_fits_a_size_that_it_otherwise_could_not(tmp_path):
     model = tiny_model(tmp_path / "model", "qwen3_moe", moe_intermediate_size=224, norm_topk_prob=True)
-    settings = {"format": "gguf", "size": "800kB", "method": "gptq", "eval": True}
+    settings = {"format": "gguf", "size": "715kB", "method": "gptq", "eval": True}
     with pytest.raises(Refused, match="let it be padded"):
         run_small(model, tmp_path / "out", fix=False, **settings)
     events = run_small(model, tmp_path / "out", **settings)

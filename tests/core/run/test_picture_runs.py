@@ -203,7 +203,7 @@ def test_a_sweeps_candidate_has_the_bytes_of_its_own_run(model, data, tmp_path):
         ("gemma3", {"format": "gguf", "engine": "llama.cpp", "size": "1.5MB"}),
         ("qwen3_5", {"format": "gguf", "engine": "llama.cpp"}),
         ("qwen3_vl_moe", {"method": "best"}),
-        ("gemma4", {"format": "compressed-tensors", "head_bits": 8}),
+        ("gemma4", {"format": "compressed-tensors", "bits": 8, "head_bits": 8}),  # 4 bits ruin this random model
     ],
 )
 def test_other_families_and_passes(model_type, settings, data, tmp_path, monkeypatch):
