@@ -142,9 +142,9 @@ def score(work, folder, exports, names, text):
     first = None
     for label, path in exports.items():
         _, tensors, modules = decode(path)
-        report = model.load_state_dict({f"{name}.weight": tensors[f"{name}.weight"] for name in modules}, strict=False)
-        assert modules and not report.unexpected_keys
-        actual = saved(work / f"{path.name}-{names[0]}-{text.stem}.pt", hidden)
+        model.load_state_dict(tensors)  # all of them, as AWQ's scales are folded into the norms
+        assert modules
+        actual = saved(work / f"states-{path.name}-{names[0]}-{text.stem}.pt", hidden)
         (pictures, each), (prose, _) = (kl(model.lm_head, *pair) for pair in zip(expected, actual, strict=True))
         first = first or (pictures, prose, each)
         better = sum(ours < theirs for ours, theirs in zip(each, first[2], strict=True))
