@@ -15,15 +15,15 @@ from bitlathe.core.network.states import Batch, States
 
 SINK_SHARE = 1 / 8  # of its sample's length: what a first token counts on its way into attention
 TEMPER = 0.5  # the power of a measured cost. Below 1, since each rests on one drawn label
-PICTURES_SHARE = 1 / 4  # of the text's weight: the most that all the pictures' tokens count. See docs/pictures.md
-LEAST_PICTURE_WEIGHT = 1 / 16  # for data that has hardly any text
+PICTURES_SHARE = 3 / 4  # of the text's weight: what all the pictures' tokens count. See docs/pictures.md
+LEAST_PICTURE_WEIGHT, MOST_PICTURE_WEIGHT = 1 / 16, 4  # for data that has hardly any text, or hardly any pictures
 
 
 def picture_weight(samples: Sequence[Sample]) -> float:
-    """What one of a picture's tokens counts. A picture has up to thousands, which would drown the text."""
+    """What one of a picture's tokens counts. Many pictures would drown the text, and a few be lost in it."""
     pictured = sum(len(sample.picture_places) for sample in samples)
     text = sum(map(len, samples)) - pictured
-    return min(1, max(LEAST_PICTURE_WEIGHT, PICTURES_SHARE * text / max(pictured, 1)))
+    return min(MOST_PICTURE_WEIGHT, max(LEAST_PICTURE_WEIGHT, PICTURES_SHARE * text / max(pictured, 1)))
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class TokenWeights:
         return torch.cat(parts).sqrt()
 
     def of_pictures(self, states: States, batch: Batch) -> Tensor | None:
-        """The same, for only what pictures' tokens count less than others."""
+        """The same, for only the pictures' tokens."""
         numbers = [states.numbers[sample] for sample in batch.samples] if states.numbers else []
         if self.pictures.keys().isdisjoint(numbers):
             return None
