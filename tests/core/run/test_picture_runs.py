@@ -24,7 +24,7 @@ from bitlathe.core.network.states import embedded
 from bitlathe.core.network.vision_encoder import VisionEncoder
 from bitlathe.core.report import quality, verdict
 from bitlathe.core.run.block.observe import observe, reader_of
-from bitlathe.core.run.block.token_weights import PICTURES_SHARE, TokenWeights
+from bitlathe.core.run.block.token_weights import MOST_PICTURE_WEIGHT, PICTURES_SHARE, TokenWeights
 from bitlathe.core.run.preparation import prepare
 from bitlathe.core.run.sweep.sweep import sweep
 
@@ -37,10 +37,10 @@ def model(tmp_path_factory):
     return seeing_model("qwen3_vl", tmp_path_factory.mktemp("seeing") / "model")
 
 
-def folder_of_pictures(folder, count, first=0, size=(96, 64)):
+def folder_of_pictures(folder, count, first=0):
     folder.mkdir()
     for number in range(count):
-        (folder / f"private-{number}.png").write_bytes(picture_bytes(first + number, size))
+        (folder / f"private-{number}.png").write_bytes(picture_bytes(first + number))
     return folder
 
 
@@ -125,7 +125,7 @@ def test_generate_answers_about_a_picture_in_a_file_or_a_data_url(scored, shared
 
 @torch.no_grad()
 def test_pictures_count_for_a_share_of_the_text_in_a_hessian(model, tmp_path):
-    many = folder_of_pictures(tmp_path / "many", 6, size=(256, 256))
+    many = folder_of_pictures(tmp_path / "many", 6)
     job = small_job(model, tmp_path / "out", calibration=(str(many), "starter"), samples=7, seq_len=8)
     prepared = completed(prepare(job))
     network, samples = prepared.network, prepared.samples
@@ -138,7 +138,7 @@ def test_pictures_count_for_a_share_of_the_text_in_a_hessian(model, tmp_path):
     ids = torch.tensor([token for each in samples for token in each.ids])
     is_picture = ids == prepared.plan.source.document["image_token_id"]
     weight = PICTURES_SHARE * (~is_picture).sum() / is_picture.sum()
-    assert weight < 0.8
+    assert 1.3 < weight < MOST_PICTURE_WEIGHT
     expected = rows[~is_picture].T @ rows[~is_picture] + weight * rows[is_picture].T @ rows[is_picture]
     found = observed.sums[input_].statistics().moments[0] * len(rows)
     assert (found - expected).norm() < 0.01 * expected.norm()
