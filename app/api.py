@@ -176,7 +176,8 @@ def verify(
     """What `bitlathe verify --json` prints. A disagreement raises nothing: look at `agrees`."""
     from bitlathe.app.jobs import serving
     from bitlathe.app.jobs.messages import Verify
-    from bitlathe.core.serving.options import ServerOptions, VerifyOptions, data_urls
+    from bitlathe.core.serving.given_pictures import data_urls
+    from bitlathe.core.serving.options import ServerOptions, VerifyOptions
     from bitlathe.core.serving.outcome import Verification
 
     options["pictures"] = data_urls(_as_list(images))

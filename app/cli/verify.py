@@ -13,7 +13,7 @@ from bitlathe.app.cli.serve import Allow, Context, Engine, Export, Flags, Host, 
 from bitlathe.app.jobs.messages import Verify
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.events import Event, Phase
-from bitlathe.core.serving.options import START_SECONDS, TOKENS, ServerOptions, VerifyOptions, data_urls
+from bitlathe.core.serving.options import START_SECONDS, TOKENS, ServerOptions, VerifyOptions
 from bitlathe.core.serving.outcome import Verification
 from bitlathe.core.system.text import printable
 
@@ -34,7 +34,10 @@ def verify(
     ] = TOKENS,
     image: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Also compare its answers about this picture. Repeat it for more."),
+        typer.Option(
+            metavar="PATH",
+            help="Also compare its answers about this picture, or about the first four in these rows or this folder.",
+        ),
     ] = None,
     as_is: Annotated[
         bool,
@@ -55,6 +58,7 @@ def verify(
     """
     from bitlathe.app.cli.progress import follow
     from bitlathe.app.jobs import serving
+    from bitlathe.core.serving.given_pictures import data_urls
 
     server = ServerOptions.checked(
         engine=engine, tp=tp, context=context, allow=allow or (), flags=flags or (), wait=wait

@@ -1,12 +1,7 @@
 """What the user may say about starting a server and about verifying one. The rest is as the export was planned."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
 from pydantic import Field
 
-from bitlathe.core.calibration.pictures.picture import Picture
-from bitlathe.core.errors import Refused
 from bitlathe.core.settings import Settings
 
 START_SECONDS = 3600  # the largest models load and compile for much of an hour
@@ -30,10 +25,3 @@ class VerifyOptions(Settings):
     pictures: tuple[str, ...] = Field(default=(), max_length=MOST_PICTURES, repr=False)  # as data URLs
     as_is: bool = False  # the export was edited on purpose
     trust_tokenizer_code: bool = False
-
-
-def data_urls(files: Sequence[str | Path]) -> tuple[str, ...]:
-    """`VerifyOptions.pictures`, which can so go to a host and hold no file's name."""
-    if len(files) > MOST_PICTURES:
-        raise Refused(f"verify takes at most {MOST_PICTURES} pictures. Give fewer.")
-    return tuple(Picture.from_file(each).data_url() for each in files)

@@ -18,7 +18,7 @@ from bitlathe.kernels.sweep import sweep
 
 
 def test_every_self_check_passes(gpu):
-    assert [check.problem for check in self_checks(gpu)] == [""] * 4
+    assert [check.problem for check in self_checks(gpu)] == [""] * 5
 
 
 @pytest.mark.parametrize("strided", [False, True])
