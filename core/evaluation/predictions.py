@@ -41,13 +41,15 @@ def compare_predictions(
     """`models` are in SampleComparison's order, and give log-probabilities in equal pieces."""
     scored = [sample.ids[position] for sample in samples for position in sample.scored]
     targets = torch.tensor(scored, device=device)
-    pieces = []
+    # One buffer: a small result kept for each piece would fragment the heap between the large ones.
+    reduced = torch.empty(len(models), len(Predictions._fields), len(scored), device=device)
     done = 0
     for source, *others in zip(*models, strict=True):
-        pieces.append(_reduced(source, others, targets[done : done + len(source)]))
+        here = slice(done, done + len(source))
+        reduced[..., here] = _reduced(source, others, targets[here])
         done += len(source)
     counts = [len(sample.scored) for sample in samples]
-    by_sample = torch.cat(pieces, -1).cpu().double().split(counts, -1)
+    by_sample = reduced.cpu().double().split(counts, -1)
     comparisons = []
     for sample, by_model in zip(samples, by_sample, strict=True):
         comparisons.append(SampleComparison(sample, *(Predictions(*each) for each in by_model)))
