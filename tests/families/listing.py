@@ -2,21 +2,18 @@
 
 import re
 from pathlib import Path
-from statistics import median
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "families.md"
 PART = re.compile(r"(?<=<!-- types -->\n\n).*(?=\n<!-- end of types -->)", re.DOTALL)
 
 
-def listing(types, results):
+def listing(types):
     verified = [name for name, entry in types.items() if entry.get("verified")]
     partly = {name: forms for name, entry in types.items() if (forms := _doubtful_formats(entry))}
     lines = [
         f"{len(verified)} of the {len(types)} model types that transformers and vLLM 0.35 share are verified:",
         "",
         f"{_code(verified)}.",
-        "",
-        _ratios([result["kl"] for result in results.values() if result["type"] in verified]),
         "",
         "Of those, these have formats in which no small export loads:",
         "",
@@ -29,16 +26,8 @@ def listing(types, results):
     return "\n".join(lines) + "\n"
 
 
-def write_page(types, results):
-    PAGE.write_text(PART.sub(lambda _: listing(types, results), PAGE.read_text()))
-
-
-def _ratios(losses):
-    ratios = [kl["default"] / kl["rtn"] for kl in losses]
-    return (
-        f"On their {len(ratios)} small models, the default method has {median(ratios):.2f} of plain rounding's KL "
-        f"at the median, and {max(ratios):.2f} at worst."
-    )
+def write_page(types):
+    PAGE.write_text(PART.sub(lambda _: listing(types), PAGE.read_text()))
 
 
 def _doubtful_formats(entry):

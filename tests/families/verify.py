@@ -14,7 +14,7 @@ from listing import write_page
 
 # isort: split
 from exports import QUICK, write_decoded
-from methods import block_structures, method_losses, read_results, shortfall, write_result
+from methods import block_structures, method_losses, shortfall, write_result
 
 from bitlathe.app import api
 from bitlathe.core.checkpoint.sources.source import Source
@@ -119,7 +119,7 @@ def main():
             workshop.write_entry(model_type, entry)
             but = [f"{key}: {entry[key]}" for key in ("unloaded", "unskippable") if key in entry]
             print(f"{model_type}: {entry.get('reason', 'verified')}", *but, flush=True)
-    write_page(types := workshop.read_table(), read_results())
+    write_page(types := workshop.read_table())
     print(f"{sum('verified' in entry for entry in types.values())} of {len(types)} types are verified.")
     sys.exit(any("verified" not in types[model_type] for model_type in named))
 

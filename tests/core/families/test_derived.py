@@ -11,7 +11,6 @@ import transformers
 import workshop
 from hypothesis import given
 from hypothesis import strategies as st
-from methods import read_results
 from small import TODAY, TWENTY
 from small_configs import small_config
 from streamed import gap, own_logits, streamed_logits
@@ -185,4 +184,4 @@ def test_the_table_verifies_120_types_and_18_of_the_twenty():
 
 
 def test_the_docs_list_what_the_table_verifies():
-    assert listing.PART.search(listing.PAGE.read_text())[0] == listing.listing(workshop.read_table(), read_results())
+    assert listing.PART.search(listing.PAGE.read_text())[0] == listing.listing(workshop.read_table())
