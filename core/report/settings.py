@@ -6,6 +6,7 @@ from itertools import pairwise
 from bitlathe.core.engines.gpus import GIB, gpu_label, memory_of
 from bitlathe.core.errors import Refused
 from bitlathe.core.planning.recipe import NAMED, Recipe
+from bitlathe.core.planning.tuning import WORTHWHILE_BITS
 from bitlathe.core.report.summary import RunSummary
 from bitlathe.core.settings import SETTINGS, Job, option_words
 from bitlathe.core.system.program import shell_line
@@ -60,6 +61,7 @@ def _decided(job: Job, run: RunSummary) -> dict[str, object]:
         "context": "The longest that fits" if memory or job.gpu_memory else LONGEST,
         "column": "The one that holds text",
         "threads": "All cores",
+        "tune": f"Under {WORTHWHILE_BITS} bits" if recipe.method.refits else "No",
         "eval_data": SETTINGS["eval_data"].hint if job.calibration else "General text only",
     }
     if started := run.started:
