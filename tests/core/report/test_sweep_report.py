@@ -51,4 +51,5 @@ def test_the_plot_names_each_export_by_its_letter_and_those_that_touch_share_a_l
     write_page(result, tmp_path / "sweep.html")
     page = (tmp_path / "sweep.html").read_text()
     assert re.findall(r'class="name letter".*?>(.*?)<', page) == ["A B", "C"]
-    assert re.search(r'<tr class="recommended"><td><strong>C</strong></td>\s*<td class="">far<', page) and "<why>" not in page
+    assert re.search(r'<tr class="recommended"><td><strong>C</strong></td>\s*<td class="">far<', page)
+    assert "<why>" not in page
