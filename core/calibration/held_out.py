@@ -24,15 +24,19 @@ _STAND_IN = {"role": "assistant", "content": ["\ue000"]}  # no real answer begin
 
 def row_samples(contents: Iterable[Content], encoder: Encoder, longest: int, tokens: int) -> list[Sample]:
     """Return a sample of at most `longest` tokens for each row, up to about `tokens` in all."""
-    samples = []
-    for content in contents:
-        sample = _row(content, encoder, longest)
+    return enough_to_score((_row(content, encoder, longest) for content in contents), tokens)
+
+
+def enough_to_score(samples: Iterable[Sample], tokens: int) -> list[Sample]:
+    """Return the first that have something to score, up to about `tokens` in all. No later one is taken."""
+    found = []
+    for sample in samples:
         if sample.scored:
-            samples.append(sample)
+            found.append(sample)
             tokens -= len(sample)
-        if tokens <= 0 and len(samples) >= FEWEST_ROWS:
+        if tokens <= 0 and len(found) >= FEWEST_ROWS:
             break
-    return samples
+    return found
 
 
 def held_out_samples(rows: Sequence[Sample], encoder: Encoder, seq_len: int) -> list[Sample]:

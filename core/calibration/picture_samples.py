@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeGuard
 
 from bitlathe.core.calibration.chat_template import Chat, TemplateFailed, apply_template
-from bitlathe.core.calibration.held_out import CHAT_LENGTH, FEWEST_ROWS, answer_spans
+from bitlathe.core.calibration.held_out import CHAT_LENGTH, answer_spans, enough_to_score
 from bitlathe.core.calibration.records import Content
 from bitlathe.core.calibration.row_counts import RowCounts
 from bitlathe.core.calibration.tokens import TEMPLATE_DAY, Encoder, shared_length
@@ -88,14 +88,13 @@ class PictureSampler:
 
     def rows(self, contents: Iterable[Content], tokens: int, skip_bad: bool, setting: str) -> list[Sample]:
         """Samples to score, of the rows that have pictures, up to about `tokens` in all."""
-        found = []
-        for sample in self.samples(filter(has_pictures, contents), CHAT_LENGTH, skip_bad, setting):
-            if sample.scored:
-                found.append(sample)
-                tokens -= len(sample)
-            if tokens <= 0 and len(found) >= FEWEST_ROWS:
-                break
-        return found
+        return enough_to_score(self.samples(filter(has_pictures, contents), CHAT_LENGTH, skip_bad, setting), tokens)
+
+    def prompt(self, chat: Chat, pictures: Sequence[Picture]) -> Sample:
+        """As a server would make it: uncut, and with these `pictures` at their own size in the chat's places."""
+        text = self.text(chat)
+        expansion = self.expand(text, pictures)
+        return Sample(expansion.of(self.plain_ids(text)), shown=expansion.shown)
 
     def sample(self, chat: Chat, text_tokens: int) -> Sample:
         """All its pictures, and at most `text_tokens` after the last."""

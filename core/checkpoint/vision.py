@@ -8,9 +8,8 @@ from torch import Tensor
 
 from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.checkpoint.files.documents import read_document
+from bitlathe.core.checkpoint.files.image_settings import IMAGE_PROCESSOR, PROCESSOR
 from bitlathe.core.network.weights import Vision
-
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 class _Tensors(Mapping[str, Tensor]):
@@ -28,7 +27,7 @@ class _Tensors(Mapping[str, Tensor]):
 
 
 def processor_files(folder: Path) -> dict[str, dict[str, Any]]:
-    return {name: read_document(folder / name) for name in PROCESSOR_FILES if (folder / name).is_file()}
+    return {name: read_document(folder / name) for name in (PROCESSOR, IMAGE_PROCESSOR) if (folder / name).is_file()}
 
 
 def vision_of(model: Architecture, folder: Path, names: Iterable[str], read: Callable[[str], Tensor]) -> Vision | None:

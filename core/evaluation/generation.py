@@ -139,11 +139,9 @@ def _parts(content: Content) -> list[str | Picture]:
 def _with_pictures(weights: Checkpoint, encoder: Encoder, chat: Chat, device: torch.device) -> Sample:
     sampler = own_sampler(weights, encoder, device)
     try:
-        text = sampler.text(chat)
-        expansion = sampler.expand(text, chat.pictures)
+        return sampler.prompt(chat, chat.pictures)
     except Unshowable as reason:
         raise Refused(f"The prompt cannot be sent: {reason}.") from None
-    return Sample(expansion.of(sampler.plain_ids(text)), shown=expansion.shown)
 
 
 def _plain_ids(tokenizer: PreTrainedTokenizerBase, chat: Chat) -> list[int]:

@@ -74,6 +74,11 @@ class Sample:
         return replace(self, ids=self.ids[:length], answers=[place for place in self.answers if place < length])
 
 
+def longest_first(samples: Iterable[Sample]) -> list[Sample]:
+    """The order in which states are stored. Samples of one length keep theirs."""
+    return sorted(samples, key=len, reverse=True)
+
+
 def run_tower(shown: Sequence[Shown]) -> dict[str, Any] | None:
     """Run it now, so that it is not in memory beside a whole language model. Gives the `vision_document`."""
     for each in shown:

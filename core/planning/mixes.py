@@ -101,10 +101,11 @@ def _ratios(measurements: Measurements, plan: Plan, shares: Mapping[int, Mapping
         if linear.name in shares.get(index, {}) and (index, linear.name) in plan.schemes:
             predicted[index, linear.name] = _predicted(measurements.blocks[index][linear.name], plan, index, linear)
     total = sum(shares[index][name].kl for index, name in predicted)
+    total_predicted = sum(predicted.values())
     ratios = {}
     for (index, name), kl in predicted.items():
         if kl > 0 and total > 0:
-            expected, share = kl * total / sum(predicted.values()), shares[index][name]
+            expected, share = kl * total / total_predicted, shares[index][name]
             ratios[index, name] = Share(share.kl / expected, share.variance / expected / expected)
     return ratios
 

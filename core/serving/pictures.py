@@ -77,9 +77,10 @@ def predict_for_pictures(
     asked, samples = [], []
     for url in urls:
         picture = Picture.from_data_url(url)
+        grey = _Grey(picture.open().size)
         for question in QUESTIONS:
             asked.append((url, question))
-            samples += [_sample(sampler, picture, shown, question) for shown in (picture, _Grey(picture.open().size))]
+            samples += [_sample(sampler, picture, shown, question) for shown in (picture, grey)]
     yield Phase(name="evaluate", detail="showing the pictures to the tower")
     run_tower([each.shown for each in samples if each.shown])
     found = yield from predict(weights, [[each] for each in samples])
@@ -116,9 +117,7 @@ def check_pictures(client: Client, probes: Probes, asked: Sequence[PictureProbe]
 def _sample(sampler: PictureSampler, picture: Picture, shown: sample.Picture, question: str) -> Sample:
     """The question about `picture`, with `shown` in its place. It is scored at the answer's first token."""
     try:
-        text = sampler.text(Chat([{"role": "user", "content": [picture, question]}]))
-        expansion = sampler.expand(text, [shown])
+        prompt = sampler.prompt(Chat([{"role": "user", "content": [picture, question]}]), [shown])
     except Unshowable as reason:
         raise Refused(f"A picture cannot be sent: {reason}. Give another --image.") from None
-    ids = expansion.of(sampler.plain_ids(text))
-    return Sample([*ids, 0], answers=[len(ids)], shown=expansion.shown)
+    return Sample([*prompt.ids, 0], answers=[len(prompt)], shown=prompt.shown)

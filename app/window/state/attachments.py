@@ -1,7 +1,5 @@
 """Pictures for the chat. They are read on this machine, and go to a host or a server within the request. No Qt."""
 
-import base64
-import io
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,13 +20,10 @@ def read_attachment(path: str) -> Attachment | Refused:
     from bitlathe.core.calibration.pictures.picture import Picture
 
     try:
-        image = Picture.from_file(path).open()
+        url = Picture.from_file(path).data_url(LONGEST_SIDE)
     except Refused as error:
         return error
-    image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    image.save(saved := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
-    url = f"data:image/png;base64,{base64.b64encode(saved.getvalue()).decode()}"
-    return Attachment(Path(path).name, url, Picture.from_bytes(saved.getvalue()).thumbnail())
+    return Attachment(Path(path).name, url, Picture.from_data_url(url).thumbnail())
 
 
 def with_pictures(text: str, pictures: tuple[Attachment, ...]) -> Said:

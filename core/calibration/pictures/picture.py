@@ -108,9 +108,12 @@ class Picture:
             except Undecodable as problem:  # which is told if its row is drawn
                 self._source = partial(_fail, str(problem))
 
-    def data_url(self) -> str:
+    def data_url(self, longest_side: int | None = None) -> str:
         """Return what `open` gives as a PNG, so that a server sees the same pixels and no metadata."""
-        return f"data:image/png;base64,{_in_base64(self.open(), 'PNG')}"
+        image = self.open()
+        if longest_side:
+            image.thumbnail((longest_side, longest_side))
+        return f"data:image/png;base64,{_in_base64(image, 'PNG')}"
 
     def thumbnail(self, side: int = THUMBNAIL_SIDE) -> str:
         """Return a small JPEG, in base64."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bitlathe.core.network.sample import Sample
+from bitlathe.core.network.sample import Sample, longest_first
 from bitlathe.core.planning.estimate import COMPARED_TOKENS, MEASURED_LENGTH, MEASURED_TOKENS
 
 
@@ -25,7 +25,7 @@ def split_samples(samples: Sequence[Sample]) -> Parts | None:
     if len(unseen) < 2 or _tokens(others) < COMPARED_TOKENS:
         return None
     unseen = unseen[:: math.ceil(_tokens(unseen) / MEASURED_TOKENS)]
-    return Parts(*map(_longest_first, (others[::stride] + lone, unseen[::2], unseen[1::2])))
+    return Parts(*map(longest_first, (others[::stride] + lone, unseen[::2], unseen[1::2])))
 
 
 def _beginning(sample: Sample) -> Sample:
@@ -35,7 +35,3 @@ def _beginning(sample: Sample) -> Sample:
 
 def _tokens(samples: Sequence[Sample]) -> int:
     return sum(map(len, samples))
-
-
-def _longest_first(samples: Sequence[Sample]) -> list[Sample]:
-    return sorted(samples, key=len, reverse=True)

@@ -4,7 +4,7 @@ No shard changes until the held-out samples have shown a gain.
 """
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from bitlathe.core.events import Event, Finding, Phase
 from bitlathe.core.exports.files import block_shard, write_shard
 from bitlathe.core.methods.tuning import Descent, first_rate, next_rate, trial_rate
-from bitlathe.core.network.sample import Sample
+from bitlathe.core.network.sample import longest_first
 from bitlathe.core.planning.tuning import HELD_OUT_SHARE, STEPS, STEPS_FOR_A_CHECK, gain_counts
 from bitlathe.core.project.progress import STORE_TUNED, TUNE, StageProgress
 from bitlathe.core.run.preparation import samples_digest
@@ -42,8 +42,8 @@ class TuneStage(Stage):
         super().__init__(state)
         samples = self.prepared.texts.tuning
         held_out = math.ceil(HELD_OUT_SHARE * len(samples))
-        self._parts = {HELD_OUT: _longest_first(samples[:held_out])}
-        self._parts |= {f"step-{step + 1}": _longest_first(samples[held_out + step :: STEPS]) for step in range(STEPS)}
+        self._parts = {HELD_OUT: longest_first(samples[:held_out])}
+        self._parts |= {f"step-{step + 1}": longest_first(samples[held_out + step :: STEPS]) for step in range(STEPS)}
         self._text, self._done, self._shares = samples_digest(samples), self.progress.done, self.progress.shares
 
     def run(self) -> Iterator[Event]:
@@ -163,7 +163,3 @@ class StoreTunedStage(Stage):
 
 def _not_tuned(reason: str) -> Finding:
     return Finding(code="not-tuned", severity="info", message=f"The export is not tuned: {reason}.", setting="tune")
-
-
-def _longest_first(samples: Sequence[Sample]) -> list[Sample]:
-    return sorted(samples, key=len, reverse=True)
