@@ -1,5 +1,6 @@
 """Try one block accounts for all of a run's time. The clock here counts the tokens that blocks are given."""
 
+import threading
 import time
 
 import pytest
@@ -20,8 +21,12 @@ def tokens(monkeypatch):
         tokens[0] += hidden.shape[:-1].numel()
         return run_block(self, index, block, hidden, *more, **named)
 
+    def clock():
+        """Reading takes no time, though its thread may be at it while a block runs."""
+        return float(tokens[0]) if threading.current_thread() is threading.main_thread() else 0.0
+
     monkeypatch.setattr(DirectNetwork, "run_block", counting)
-    monkeypatch.setattr(time, "monotonic", lambda: float(tokens[0]))
+    monkeypatch.setattr(time, "monotonic", clock)
     return tokens
 
 
