@@ -12,6 +12,7 @@ import typer
 from bitlathe.app.cli.hosts import HostOption, answers
 from bitlathe.app.cli.options import with_settings
 from bitlathe.app.jobs.messages import Generate, GeneratedText
+from bitlathe.core.calibration.pictures.parts import content_parts
 from bitlathe.core.calibration.pictures.picture import Picture
 from bitlathe.core.errors import Refused
 from bitlathe.core.events import Finding
@@ -38,10 +39,9 @@ def generate(
         raise Refused("The prompt holds bytes that are not text. Type it again.")
     pictures = [Picture.from_file(path) for path in image or ()]
     if host is not None:
-        parts = [{"type": "image_url", "image_url": {"url": picture.data_url()}} for picture in pictures]
         request = Generate(
             models=(export,),
-            prompt=(*parts, {"type": "text", "text": prompt}) if parts else prompt,
+            prompt=content_parts((each.data_url() for each in pictures), prompt) if pictures else prompt,
             history=history,
             max_tokens=max_tokens,
             **settings,

@@ -8,6 +8,7 @@ import torch
 from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.calibration.picture_samples import PictureSampler
 from bitlathe.core.calibration.tokens import Encoder
+from bitlathe.core.checkpoint.adapters.adapter import Adapter
 from bitlathe.core.checkpoint.base import Checkpoint
 from bitlathe.core.checkpoint.vision import processor_files
 from bitlathe.core.errors import Refused
@@ -17,11 +18,13 @@ from bitlathe.core.network.weights import Weights
 from bitlathe.core.system.devices import fast_dtype
 
 
-def picture_sampler(model: Architecture, folder: Path, encoder: Encoder, context: int) -> PictureSampler | None:
+def picture_sampler(
+    model: Architecture, folder: Path, adapter: Adapter | None, encoder: Encoder, context: int
+) -> PictureSampler | None:
     """None for a model that takes no pictures. `folder` need not hold the weights yet."""
 
     def load() -> VisionEncoder:
-        return VisionEncoder(model.document, processor_files(folder), encoder.tokenizer)
+        return VisionEncoder(model.document, processor_files(folder, adapter), encoder.tokenizer)
 
     return PictureSampler(encoder, load, context) if model.takes_pictures else None
 

@@ -69,7 +69,8 @@ def evaluate(
         yield Phase(name="prepare", detail="reading the rows to score on")
         stops = answer_stops(tokenizer, source.architecture, source.folder, source.adapter)
         encoder = Encoder(tokenizer, RowCounts(), job.chat_template)
-        sampler = picture_sampler(source.architecture, source.folder, encoder, context_length(source.architecture, job))
+        context = context_length(source.architecture, job)
+        sampler = picture_sampler(source.architecture, source.folder, source.adapter, encoder, context)
         own = read_own_data(job, source.architecture, tokenizer, stops, sampler=sampler)
         yield from own.findings
     texts = [windows, *own.texts]

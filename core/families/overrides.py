@@ -25,6 +25,8 @@ PUBLISHED: dict[str, Renames] = {
     "kimi_k25": ((r"^model\.", ""), (r"\.model\.blocks\.", ".model.layers.")),
     "nemotron_h": ((r"^backbone\.embedding\.", "backbone.embeddings."),),
 }
+# Given no mask, their text attends both ways, so a sample's tokens would see those that they are to predict.
+UNMASKED_BOTH_WAYS = {"paligemma"}
 # Experts outside transformers' common interface, by their class.
 SCALE_THEIR_INPUTS = {"Llama4TextExperts"}
 

@@ -57,7 +57,7 @@ def finish(
         verdict=assessment.verdict,
         loads=prepared.plan.verdict,
         cautions=cautions(findings),
-        takes_pictures=prepared.plan.source.takes_pictures,
+        takes_pictures=prepared.plan.source.takes_pictures and bool(projector or not container.joined_suffix),
     )
     published = public(finished)
     verdict = card_section(published)

@@ -134,7 +134,7 @@ class Prepared:
             inputs["the calibration tokens"] = samples_digest(self.samples)
         if pictures := [sample.shown.digests for sample in self.samples if sample.shown]:
             inputs["the calibration pictures"] = digest(pictures)
-            inputs["the model's processor"] = digest([processor_files(self.checkpoint.folder)])
+            inputs["the model's processor"] = digest([processor_files(self.checkpoint.folder, self.checkpoint.adapter)])
         for name, file_digest in self.checkpoint.fingerprint().items():
             inputs[f"the model's {name}"] = file_digest
         return inputs

@@ -89,7 +89,7 @@ def read_texts(job: Job, model: Architecture, folder: Path, adapter: Adapter | N
         return Texts(), findings
     answers = job.eval_data or job.task or model.takes_pictures
     endings = answer_stops(tokenizer, model, folder, adapter) if answers else set()
-    texts, about_data = _read_data(job, model, folder, tokenizer, endings) if has_text else (Texts(), [])
+    texts, about_data = _read_data(job, model, folder, adapter, tokenizer, endings) if has_text else (Texts(), [])
     if _resumes_another_release(job):  # a refusal could not change its samples any more
         about_data = [_as_warning(finding) for finding in about_data]
     stops, about_stops = mended_stops(tokenizer, model, folder, adapter)
@@ -97,14 +97,19 @@ def read_texts(job: Job, model: Architecture, folder: Path, adapter: Adapter | N
 
 
 def _read_data(
-    job: Job, model: Architecture, folder: Path, tokenizer: "PreTrainedTokenizerBase", endings: set[int]
+    job: Job,
+    model: Architecture,
+    folder: Path,
+    adapter: Adapter | None,
+    tokenizer: "PreTrainedTokenizerBase",
+    endings: set[int],
 ) -> tuple[Texts, list[Finding]]:
     """`endings` are the tokens that end an answer."""
     recipe = Recipe(job)
     calibrated = recipe.calibrated
     longest = context_length(model, job)
     encoder = Encoder(tokenizer, RowCounts(), job.chat_template)
-    sampler = picture_sampler(model, folder, encoder, longest)
+    sampler = picture_sampler(model, folder, adapter, encoder, longest)
     texts = Texts()
     drawn: DrawnSamples | None
     if calibrated:

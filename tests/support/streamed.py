@@ -44,7 +44,8 @@ def own_logits(folder, ids=IDS):
         options["config"] = kind.config_class.from_dict(document | {"model_type": known_as})
     model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
     assert not report["missing_keys"] and not report["mismatched_keys"], report
-    return model.float()(input_ids=ids, use_cache=False).logits
+    causal = {"token_type_ids": torch.ones_like(ids)} if document["model_type"] == "paligemma" else {}
+    return model.float()(input_ids=ids, use_cache=False, **causal).logits
 
 
 def gap(actual, expected):

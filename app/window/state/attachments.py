@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bitlathe.app.jobs.messages import Said
+from bitlathe.core.calibration.pictures.parts import content_parts
 from bitlathe.core.errors import Refused
 
 LONGEST_SIDE = 2048  # pixels; every turn sends the whole chat again
@@ -27,7 +28,4 @@ def read_attachment(path: str) -> Attachment | Refused:
 
 
 def with_pictures(text: str, pictures: tuple[Attachment, ...]) -> Said:
-    if not pictures:
-        return text
-    shown = ({"type": "image_url", "image_url": {"url": each.url}} for each in pictures)
-    return (*shown, {"type": "text", "text": text})
+    return content_parts((each.url for each in pictures), text) if pictures else text

@@ -57,6 +57,8 @@ def read_config(document: Mapping[str, Any], scan_chunk: int = SCAN_CHUNK) -> An
         setattr(text, key, min(getattr(text, key), scan_chunk))
     for key in vars(text).keys() & {"output_router_logits", "output_hidden_states", "output_attentions"}:
         setattr(text, key, False)  # fine-tuning leaves them on
+    if model_type in overrides.UNMASKED_BOTH_WAYS:
+        text.use_bidirectional_attention = False  # a prompt with pictures brings its own mask
     return config
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bitlathe.core.architecture.description import EXPERT
 from bitlathe.core.methods.sensitivity import FisherSums, squared_norms
-from bitlathe.core.network.attention import repeatable_backward
+from bitlathe.core.network.gradients import paired_batches, step_back
 from bitlathe.core.network.network import Network
 from bitlathe.core.network.states import Batch, States
 from bitlathe.core.run.block.observe import routed_experts
@@ -34,17 +34,13 @@ class Backward:
     def run(self, states: States, gradients: States, tokens: int) -> Iterator[Tensor]:
         """The gradients at the block's input from those at its output, `tokens` at a time."""
         network = self._network
-        batches = states.batches(tokens, network.device)
-        for batch, given in zip(batches, gradients.batches(tokens, network.device), strict=True):
-            hidden = batch.hidden.requires_grad_()
+        for batch, given in paired_batches(states, gradients, tokens, network.device):
             costs: dict[str, Tensor] = {}  # of each token, by linear
-            with ExitStack() as hooks, torch.enable_grad(), repeatable_backward():
+            with ExitStack() as hooks:
                 finish = self._listen(hooks, batch, costs)
-                output = network.run_block(self._index, self._block, hidden)
-            output.backward(given.hidden)
+                gradient = step_back(network, self._index, self._block, batch, given)
             finish()
             self._note_costs(states, batch, costs)
-            gradient = batch.real(torch.zeros_like(hidden) if hidden.grad is None else hidden.grad)
             self._finite_tokens += gradient.sum(1).isfinite().sum()
             yield gradient
 

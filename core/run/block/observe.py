@@ -1,6 +1,6 @@
 """The calibration pass: one block, every sample, once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe.core.architecture.description import EXPERT, Block, Input
-from bitlathe.core.families.experts import RoutedExperts, watching
+from bitlathe.core.families.experts import Projection, RoutedExperts, watching
 from bitlathe.core.methods.statistics import Accumulator, stride_for
 from bitlathe.core.network.cache_tap import tap_cache
 from bitlathe.core.network.network import Network
@@ -138,6 +138,19 @@ def routed_experts(network: Network, index: int, block: nn.Module) -> RoutedExpe
     module = block.get_submodule(network.module_path(experts.module))
     assert isinstance(module, RoutedExperts)
     return module
+
+
+def wrap_experts(
+    network: Network, index: int, block: nn.Module, wrap: Callable[[str, Projection], Projection]
+) -> Callable[[], None]:
+    """Pass each routed expert's projections, with their modules' names, through `wrap`. The result undoes that."""
+    description = network.architecture.blocks[index].experts
+    if not description:
+        return lambda: None
+    routed = routed_experts(network, index, block)
+    own = routed.experts
+    routed.experts = [[*map(wrap, description.names(number), each)] for number, each in enumerate(own)]
+    return partial(setattr, routed, "experts", own)
 
 
 def new_spill(block: Block, states: States) -> Spill:

@@ -14,14 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from bitlathe.core.architecture.description import EXPERT
 from bitlathe.core.families.experts import Projection
-from bitlathe.core.network.attention import repeatable_backward
+from bitlathe.core.network.gradients import paired_batches, step_back
 from bitlathe.core.network.lazy import LazyBlock
 from bitlathe.core.network.loaded import LoadedBlock
 from bitlathe.core.network.states import States
 from bitlathe.core.planning.mixes import Share
-from bitlathe.core.run.block.observe import routed_experts
+from bitlathe.core.run.block.observe import wrap_experts
 from bitlathe.core.run.mixes.errors import StoredErrors
 
 
@@ -54,35 +53,22 @@ class _QuantizedBlock:
         self._linears = [each for each in block.description.linears if each.names[0] in errors.modules]
         # For each linear, the sum of its tokens' terms and that of their squares.
         self.sums = {each.name: torch.zeros(2, device=network.device) for each in self._linears}
-        if block.description.experts:
-            self._tap_experts()
+        self._routed = {module: each.name for each in self._linears if each.routed for module in each.names}
+        wrap_experts(network, block.index, self._module, self._tapped)
 
     def backward(self, inputs: States, given: States, tokens: int) -> Iterator[Tensor]:
         network = self._block.network
-        batches = zip(inputs.batches(tokens, network.device), given.batches(tokens, network.device), strict=True)
-        for batch, gradient in batches:
-            hidden = batch.hidden.requires_grad_()
-            with ExitStack() as hooks, torch.enable_grad(), repeatable_backward():
-                for name in (each.name for each in self._linears if not each.routed):
-                    module = network.module_of(self._module, name)
-                    hooks.enter_context(module.register_forward_hook(partial(self._on_linear, name)))
-                output = network.run_block(self._block.index, self._module, hidden)
-            output.backward(gradient.hidden)  # which is zero on the padding
-            yield batch.real(torch.zeros_like(hidden) if hidden.grad is None else hidden.grad)
+        with ExitStack() as hooks:
+            for name in (each.name for each in self._linears if not each.routed):
+                module = network.module_of(self._module, name)
+                hooks.enter_context(module.register_forward_hook(partial(self._on_linear, name)))
+            for batch, gradient in paired_batches(inputs, given, tokens, network.device):
+                yield step_back(network, self._block.index, self._module, batch, gradient)
 
-    def _tap_experts(self) -> None:
-        block, description = self._block, self._block.description.experts
-        assert description
-        experts, tapped = routed_experts(block.network, block.index, self._module), []
-        for number, projections in enumerate(experts.experts):
-            named = zip(description.names(EXPERT), description.names(number), projections, strict=True)
-            tapped.append([self._tapped(*each) for each in named])
-        experts.experts = tapped
-
-    def _tapped(self, name: str, module: str, project: Projection) -> Projection:
-        if name not in self.sums:
+    def _tapped(self, module: str, project: Projection) -> Projection:
+        if module not in self._routed:
             return project
-        tap = partial(_tap, self.sums[name], self._errors, module)
+        tap = partial(_tap, self.sums[self._routed[module]], self._errors, module)
         return lambda tokens: tap(tokens, project(tokens))
 
     def _on_linear(self, name: str, _module: nn.Module, given: Sequence[Tensor], output: Tensor) -> None:

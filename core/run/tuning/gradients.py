@@ -1,6 +1,6 @@
 """A solved block as it is served, and the gradients of the gains on its modules' outputs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe.core.families.experts import Projection
-from bitlathe.core.network.attention import repeatable_backward
+from bitlathe.core.network.gradients import paired_batches, step_back
 from bitlathe.core.network.loaded import LoadedBlock
 from bitlathe.core.network.states import States
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.tuning import routers, tuned_modules
-from bitlathe.core.run.block.observe import routed_experts
+from bitlathe.core.run.block.observe import wrap_experts
 from bitlathe.core.run.tuning.staged import StagedBlock
 
 
@@ -30,9 +30,7 @@ def round_inputs(block: LoadedBlock, staged: StagedBlock) -> None:
     for linear in block.description.linears:
         if not linear.routed and (rounding := staged.input_rounding(linear.name)):
             block.network.module_of(block.module, linear.name).register_forward_pre_hook(partial(before, rounding))
-    with ExitStack() as undo:
-        _wrap_experts(undo, block, wrapped)
-        undo.pop_all()
+    wrap_experts(block.network, block.index, block.module, wrapped)
 
 
 class GainGradients:
@@ -52,12 +50,8 @@ class GainGradients:
         block, device = self._block, self._block.network.device
         with ExitStack() as hooks:
             self._listen(hooks)
-            for batch, given in zip(states.batches(tokens, device), gradients.batches(tokens, device), strict=True):
-                hidden = batch.hidden.requires_grad_()
-                with torch.enable_grad(), repeatable_backward():
-                    output = block.network.run_block(block.index, block.module, hidden)
-                output.backward(given.hidden)
-                yield batch.real(torch.zeros_like(hidden) if hidden.grad is None else hidden.grad)
+            for batch, given in paired_batches(states, gradients, tokens, device):
+                yield step_back(block.network, block.index, block.module, batch, given)
 
     def _listen(self, hooks: ExitStack) -> None:
         block = self._block
@@ -74,7 +68,7 @@ class GainGradients:
         def wrapped(name: str, project: Projection) -> Projection:
             return (lambda tokens: self._watch(name, project(tokens), None)) if name in self._sums else project
 
-        _wrap_experts(hooks, block, wrapped)
+        hooks.callback(wrap_experts(block.network, block.index, block.module, wrapped))
 
     def _on_module(self, name: str, module: nn.Module, _given: object, output: object) -> None:
         if isinstance(output, Tensor) and output.shape[-1] == self._sums[name].shape[1]:
@@ -97,12 +91,3 @@ class GainGradients:
 
 def _straight_through(rounding: Projection, values: Tensor) -> Tensor:
     return rounding(values.detach()) + (values - values.detach())
-
-
-def _wrap_experts(undo: ExitStack, block: LoadedBlock, wrapped: Callable[[str, Projection], Projection]) -> None:
-    if description := block.description.experts:
-        routed = routed_experts(block.network, block.index, block.module)
-        undo.callback(setattr, routed, "experts", routed.experts)
-        routed.experts = [
-            [*map(wrapped, description.names(number), projections)] for number, projections in enumerate(routed.experts)
-        ]

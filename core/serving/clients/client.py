@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from bitlathe.core.calibration.pictures.parts import content_parts
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.serving.connection import Connection
 
@@ -97,7 +98,7 @@ class Client(ABC):
 
     def likeliest_about(self, picture: str, question: str, vocabulary: Vocabulary) -> tuple[Likeliest | None, int]:
         """The first token of its answer about the picture in a data URL, and the prompt's length, or 0."""
-        content = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": question}]
+        content = content_parts([picture], question)
         body = {"model": self.model, "messages": [{"role": "user", "content": content}], "max_tokens": 1}
         body |= {"temperature": 0, "logprobs": True, "top_logprobs": TOP, **self.one_token_options}
         reply = self.connection.ask("/v1/chat/completions", body)

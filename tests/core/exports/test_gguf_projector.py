@@ -137,6 +137,7 @@ def test_text_only_leaves_any_tower_out_and_is_needed_for_another_kind(made, tmp
     (file,) = (tmp_path / "out").glob("*.gguf")
     assert file.read_bytes() == find_gguf(made[1]).read_bytes()
     assert "mmproj" not in events[-1].serve_command and not findings(events, "projector-file")
+    assert made[2][-1].takes_pictures and not events[-1].takes_pictures
     assert "--allow text-only" in (tmp_path / "out" / "README.md").read_text()
     (error,) = (each for each in make_plan(describe(tiny_config("llava")), Target(format="gguf")).findings)
     assert (error.code, error.severity) == ("text-only", "error") and "its kind of tower" in error.message

@@ -138,3 +138,12 @@ def test_a_processor_that_needs_torchvision_says_so(monkeypatch):
     monkeypatch.setattr("bitlathe.core.network.processor.is_torchvision_available", lambda: False)
     with pytest.raises(Refused, match="needs torchvision for the pictures of llama4"):
         vision_encoder.Processor("llama4", {"preprocessor_config.json": {"do_resize": True}}, None)
+
+
+@pytest.mark.parametrize("model_type", families(["gemma3", "gemma4", "paligemma"]))  # whose pictures attend both ways
+@torch.no_grad()
+def test_a_run_on_text_alone_sees_no_later_token(model_type, tmp_path):
+    source = Source(seeing_model(model_type, tmp_path / "model"))
+    ids = list(range(20, 40))
+    whole, start = (streamed(source, [Sample(each)], tmp_path)[0] for each in (ids, ids[:10]))
+    assert gap(whole[:10], start) < 1e-4

@@ -1,10 +1,12 @@
 """Whole runs that calibrate and score on pictures, and asking their exports."""
 
+import json
 import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
+from adapters import lora, write_adapter
 from exports import divergence, write_decoded
 from PIL import Image
 from runs import all_finite, findings, of_type, run_small, run_until_block, small_job, weight_files
@@ -15,6 +17,7 @@ from vision_models import picture_bytes, sampler_for, seeing_model
 import bitlathe
 from bitlathe.app.jobs.candidates import parse_candidate
 from bitlathe.core.calibration import picture_samples
+from bitlathe.core.checkpoint.files.image_settings import image_settings, processor_documents
 from bitlathe.core.checkpoint.files.locating import completed
 from bitlathe.core.checkpoint.sources.source import Source
 from bitlathe.core.errors import Refused
@@ -217,3 +220,23 @@ def test_other_families_and_passes(model_type, settings, data, tmp_path, monkeyp
     general, pictured = events[-1].assessments
     assert all_finite(tmp_path / "out") and not findings(events, "no-gradients")
     assert pictured.pictures and 0 < pictured.export.kl.value < 3 * general.export.kl.value
+
+
+def test_pictures_are_prepared_by_an_adapters_processor_which_the_export_gets(model, data, tmp_path):
+    def halved(document):
+        settings = document.get("image_processor", document)
+        settings["image_std"] = [each / 2 for each in settings["image_std"]]
+        return document
+
+    module = "model.language_model.layers.0.mlp.down_proj"
+    adapter = write_adapter(tmp_path / "adapter", lora(module, *Source(model).block(0)["mlp.down_proj.weight"].shape))
+    for name, document in processor_documents(model).items():
+        (adapter / name).write_text(json.dumps(halved(document) if image_settings({name: document}) else document))
+
+    def pixels(**settings):
+        prepared = completed(prepare(small_job(model, tmp_path / "out", **data, **settings)))
+        shown = next(sample.shown for sample in prepared.samples if sample.shown)
+        processor = shown.encoder.processor
+        return processor(processor.mark, [shown.pictures[0].open()])["pixel_values"]
+
+    assert torch.allclose(pixels(adapter=str(adapter)), 2 * pixels(), atol=1e-5)
