@@ -36,7 +36,7 @@ class LatentSplit(NamedTuple):
 
 
 class TensorTypes(ABC):
-    labels: Sequence[str]  # the mixes by which an export that was fitted to a size may go
+    labels: Mapping[str, str]  # the mixes by which an export that was fitted to a size may go, with their main types
 
     @abstractmethod
     def matrices(self, model: Architecture) -> Sequence[Matrix]:

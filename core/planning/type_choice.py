@@ -145,7 +145,9 @@ def _chosen(plan: TypedPlan, losses: Losses) -> dict[Matrix, TypeName]:
 
 def _fitted(plan: TypedPlan, losses: Losses) -> TypedPlan:
     types, tensor_types = _chosen(plan, losses), plan.tensor_types
-    mixes = {quant: bytes_of(tensor_types.of_quant(plan.source, quant)) for quant in tensor_types.labels}
+    # Rows that are too short for a mix's main type make it as large as others, and its name would mislead.
+    labels = [quant for quant, main in tensor_types.labels.items() if main in types.values()] or tensor_types.labels
+    mixes = {quant: bytes_of(tensor_types.of_quant(plan.source, quant)) for quant in labels}
     nearest = min(mixes, key=lambda quant: abs(mixes[quant] - bytes_of(types)))
     return replace(plan.with_types(types, nearest), room_bytes=0)
 

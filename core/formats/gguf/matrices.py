@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
+from types import MappingProxyType
 
 from bitlathe.core.architecture.description import Linear
 from bitlathe.core.architecture.model import Architecture, Shapes
@@ -26,7 +27,7 @@ BLOCKS_OF_70B = 80
 
 
 class GgufTypes(TensorTypes):
-    labels = tuple(name for name in MIXES if "_K" in name or name.startswith(("Q8_0", "IQ2", "IQ3")))
+    labels = MappingProxyType({name: mix.base for name, mix in MIXES.items() if mix.base})
 
     def matrices(self, model: Architecture) -> Sequence[Matrix]:
         return list(_matrices(model))

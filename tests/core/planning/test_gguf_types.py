@@ -106,6 +106,7 @@ def test_a_size_is_kept_and_nearly_filled(model, share, header):
     allocated, _ = allocate_types(plan, measured(model), header * model.config["vocab_size"], {})
     largest = max(matrix.parameters for matrix in plan.matrices)
     assert size - largest // 4 - 40 * model.config["vocab_size"] < allocated.size_bytes <= size  # two bits of one
+    assert MIXES[allocated.quant].base in allocated.types.values()
 
 
 def test_bytes_go_where_they_save_most():
