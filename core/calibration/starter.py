@@ -4,11 +4,12 @@ import random
 import re
 from collections.abc import Iterator
 from importlib.resources import files
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Literal
 
 from bitlathe.core.calibration.chat_template import Chat
 from bitlathe.core.calibration.tokens import Encoder
+from bitlathe.core.network.sample import Sample
 from bitlathe.core.system.locations import STARTER, is_local
 
 Part = Literal["calibration", "scoring"]
@@ -42,6 +43,14 @@ def starter_samples(part: Part, encoder: Encoder, length: int, order: random.Ran
     placed.sort(key=lambda each: each[0])
     whole = [sample for _, sample in placed]
     return whole + list(encoder.samples(chain.from_iterable(ends), length))
+
+
+def general_samples(encoder: Encoder, length: int, tokens: float, spared: int) -> list[Sample]:
+    """Return its first windows, up to `tokens` in all. The last `spared` tokens are left for another use."""
+    windows = starter_samples("calibration", encoder, length, None)
+    tokens = min(tokens, sum(map(len, windows)) - spared)
+    fitting = zip(windows, accumulate(map(len, windows)), strict=True)
+    return [Sample(ids, "general") for ids, total in fitting if total <= tokens and len(ids) > 1]
 
 
 def starter_rows(part: Part) -> Iterator[str | Chat]:

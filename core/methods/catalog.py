@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-# A refit adds samples of random tokens, or it would suit its own kind of text alone.
+# A refit adds samples, or it would suit its own text alone: starter text to the user's, and else random tokens.
+GENERAL_SHARE = 3 / 4  # of the calibration tokens
+GENERAL_WEIGHT = 1 / 2  # of a token of the user's
 SAMPLES_FOR_A_MADE_UP = 8
 
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# made-up: random tokens. first-token: one token alone, which stands for the prompts that begin with it.
-SampleKind = Literal["text", "made-up", "first-token"]
+# general: the starter text that a refit adds to the user's. made-up: random tokens.
+# first-token: one token alone, which stands for the prompts that begin with it.
+SampleKind = Literal["text", "general", "made-up", "first-token"]
 
 
 class Picture(Protocol):
@@ -58,6 +59,14 @@ class Sample:
     def scored(self) -> Sequence[int]:
         """The positions of the tokens that the model is to predict."""
         return self.answers or range(len(self.shown.ids) if self.shown else 1, len(self.ids))
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it takes the backward pass, which is to tell what errors cost on the run's own text.
+
+        A lone token's gradient says nothing of what it costs the tokens after it.
+        """
+        return self.kind not in ("general", "first-token")
 
     @property
     def picture_places(self) -> list[int]:

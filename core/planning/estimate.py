@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bitlathe.core.architecture.description import Block, Linear
 from bitlathe.core.events import Finding
 from bitlathe.core.formats.choices import PLAIN
-from bitlathe.core.methods.catalog import SAMPLES_FOR_A_MADE_UP
+from bitlathe.core.methods.catalog import GENERAL_SHARE, SAMPLES_FOR_A_MADE_UP
 from bitlathe.core.planning.footprint import FLOAT32
 from bitlathe.core.planning.plan import Plan
 from bitlathe.core.planning.recipe import worker_count
@@ -19,6 +19,7 @@ from bitlathe.core.system.shares import CPU_SOLVE_BYTES, GPU_SOLVE, READ_AHEAD, 
 
 LIBRARIES = 600 << 20  # torch and transformers, before any weight is read
 MEASURED_TOKENS, MEASURED_LENGTH = 8192, 512  # for a size: in all, and of a sample
+STARTER_TOKENS = 80_000  # about, as it goes by the tokenizer
 COMPARED_TOKENS = 4096  # with fewer in all, chance would decide between mixes
 CPU_BATCH_TOKENS, GPU_BATCH_TOKENS = 2048, 16384  # of a micro-batch; a GPU halves its own until they fit
 SCORE_COPIES = 3  # of the attention matrices: their values, and the gradients on both sides of the softmax
@@ -185,8 +186,10 @@ def _disk(plan: Plan, tokens: int | None) -> int:
     refits = plan.recipe.method.refits
     if tokens is None:
         samples = sample_count(plan.source, sampling)
-        samples += samples // SAMPLES_FOR_A_MADE_UP if refits else 0
         tokens = samples * sampling.seq_len if plan.recipe.calibrated else 0
+        if refits:
+            general = min(int(GENERAL_SHARE * tokens), STARTER_TOKENS) if sampling.calibration else 0
+            tokens += max(general, samples // SAMPLES_FOR_A_MADE_UP * sampling.seq_len)
     width = architecture.state_width(sampling.seq_len)
 
     def row(block: Block) -> int:

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 from bitlathe.core import __version__
 from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.calibration.context import context_length, cut_to_context, too_long
+from bitlathe.core.calibration.extended import names_extended
 from bitlathe.core.calibration.first_tokens import calibration_sample, first_token_samples
 from bitlathe.core.calibration.held_out import held_out_samples, row_samples
 from bitlathe.core.calibration.made_up import made_up_samples
 from bitlathe.core.calibration.picture_samples import has_pictures
 from bitlathe.core.calibration.row_counts import RowCounts
 from bitlathe.core.calibration.samples import DrawnSamples, draw_samples
+from bitlathe.core.calibration.starter import general_samples, names_starter
 from bitlathe.core.calibration.tokens import Encoder
 from bitlathe.core.calibration.tuning_text import rows_after, tuning_text
 from bitlathe.core.checkpoint.adapters.adapter import Adapter
@@ -29,7 +31,7 @@ from bitlathe.core.evaluation.tasks.task import Task
 from bitlathe.core.evaluation.windows import ScoringText, scoring_windows
 from bitlathe.core.events import Finding, Severity
 from bitlathe.core.findings import NO_TOKENIZER
-from bitlathe.core.methods.catalog import SAMPLES_FOR_A_MADE_UP
+from bitlathe.core.methods.catalog import GENERAL_SHARE, SAMPLES_FOR_A_MADE_UP
 from bitlathe.core.network.sample import Sample
 from bitlathe.core.planning.recipe import Recipe
 from bitlathe.core.planning.tuning import LENGTH, may_tune, tuning_tokens
@@ -50,7 +52,7 @@ class Texts:
     """Samples are longest first."""
 
     for_any_method: list[Sample] = field(default_factory=list)  # empty if it needs no data
-    made_up: list[Sample] = field(default_factory=list)
+    for_refit: list[Sample] = field(default_factory=list)
     held_out: list[Sample] = field(default_factory=list)
     tuning: list[Sample] = field(default_factory=list)  # in random order
     scoring: list[ScoringText] = field(default_factory=list)  # general text, then the user's
@@ -61,7 +63,7 @@ class Texts:
     @cached_property
     def samples(self) -> list[Sample]:
         """The samples that the run is calibrated on."""
-        return sorted([*self.for_any_method, *self.made_up], key=len, reverse=True)
+        return sorted([*self.for_any_method, *self.for_refit], key=len, reverse=True)
 
     @property
     def all_samples(self) -> list[Sample]:
@@ -117,7 +119,9 @@ def _read_data(
         drawn = draw_samples(job, tokenizer, pictures=model.takes_pictures)
         findings += [*drawn.findings, *too_long(drawn.ids, longest)]
         shown = sampler.samples(drawn.with_pictures, job.seq_len, job.skip_bad_rows, "calibration") if sampler else ()
-        texts = _calibration_texts(drawn, list(shown), recipe, model, tokenizer)
+        texts = _calibration_texts(drawn, list(shown), model, tokenizer)
+        if recipe.method.refits:
+            texts = replace(texts, for_refit=_for_refit(job, drawn, model, encoder))
     else:
         drawn, findings = _draw_only_to_measure(job, tokenizer, model.takes_pictures)
     left, left_again = tee(drawn.unused if drawn else ())
@@ -153,24 +157,26 @@ def _read_data(
 
 
 def _calibration_texts(
-    drawn: DrawnSamples,
-    with_pictures: list[Sample],
-    recipe: Recipe,
-    model: Architecture,
-    tokenizer: "PreTrainedTokenizerBase",
+    drawn: DrawnSamples, with_pictures: list[Sample], model: Architecture, tokenizer: "PreTrainedTokenizerBase"
 ) -> Texts:
-    """Add random tokens for a method that refits, and first tokens for a mixture of experts."""
+    """Add first tokens for a mixture of experts."""
     samples = sorted(map(calibration_sample, drawn.ids), key=len, reverse=True)
-    vocabulary = model.config.size("vocab_size")
-    made_up = []
-    if recipe.method.refits:
-        some = samples[SAMPLES_FOR_A_MADE_UP - 1 :: SAMPLES_FOR_A_MADE_UP]
-        made_up = made_up_samples(map(len, some), tokenizer, vocabulary)
     if any(block.experts for block in model.blocks):
-        samples += first_token_samples(samples, tokenizer, vocabulary)
+        samples += first_token_samples(samples, tokenizer, model.config.size("vocab_size"))
     if not (samples or with_pictures):
         raise Refused("None of the rows with pictures can be shown to this model. Give other data.", "calibration")
-    return Texts(sorted([*samples, *with_pictures], key=len, reverse=True), made_up)
+    return Texts(sorted([*samples, *with_pictures], key=len, reverse=True))
+
+
+def _for_refit(job: Job, drawn: DrawnSamples, model: Architecture, encoder: Encoder) -> list[Sample]:
+    """Starter text beside the user's own. Data that is general already gets random tokens."""
+    lengths = sorted(map(len, drawn.ids), reverse=True)
+    if job.calibration and not any(names_starter(name) or names_extended(name) for name in job.calibration):
+        spared = tuning_tokens(sum(lengths)) if may_tune(Recipe(job)) else 0
+        if general := general_samples(encoder, job.seq_len, GENERAL_SHARE * sum(lengths), spared):
+            return general
+    some = lengths[SAMPLES_FOR_A_MADE_UP - 1 :: SAMPLES_FOR_A_MADE_UP]
+    return made_up_samples(some, encoder.tokenizer, model.config.size("vocab_size"))
 
 
 def _draw_only_to_measure(

@@ -48,7 +48,7 @@ def observe(
     """Run `states` through the block in micro-batches of `tokens`, writing the output to `path`.
 
     What each module of `saves` reads is written too. If `coarse`, H may rest on some of the tokens.
-    Unless it is `weighted`, a dense H takes only the `weights` of first tokens and of pictures.
+    Unless it is `weighted`, a dense H takes only the fixed `weights` and those of first tokens.
     """
     description = network.architecture.blocks[index]
     inputs = [input_ for input_ in description.inputs if not input_.per_expert]
@@ -73,7 +73,7 @@ def observe(
         return keys, values
 
     def note_input(input_: Input, _module: nn.Module, given: Sequence[Tensor]) -> None:
-        emphasis = weights.of(description, input_, states, batch) if weighted else weights.of_pictures(states, batch)
+        emphasis = weights.of(description, input_, states, batch) if weighted else weights.of_fixed(states, batch)
         sums[input_].add(batch.real(given[0]), emphasis)
         extra = weights.of_firsts(description, input_, states, batch)
         if extra is not None:

@@ -19,7 +19,7 @@ class Parts(NamedTuple):
 def split_samples(samples: Sequence[Sample]) -> Parts | None:
     """None if they are too few to tell mixes apart. With enough, the solving part is that which was measured."""
     lone = [each for each in samples if each.kind == "first-token"]
-    others = [_beginning(each) for each in samples if each.kind != "first-token"]
+    others = [_beginning(each) for each in samples if each.is_measured]
     stride = max(2, math.ceil(_tokens(others) / MEASURED_TOKENS))
     unseen = [each for place, each in enumerate(others) if place % stride and each.kind != "made-up"]
     if len(unseen) < 2 or _tokens(others) < COMPARED_TOKENS:

@@ -12,19 +12,19 @@ from bitlathe.core.run.preparation import Prepared
 def backward_samples(prepared: Prepared) -> list[Sample]:
     """Refitting needs every token's cost; measuring, only those of its own samples."""
     if prepared.plan.recipe.method.refits:
-        return _with_context(prepared.samples)
+        return _measurable(prepared.samples)
     return measured_samples(prepared)
 
 
 def measured_samples(prepared: Prepared) -> list[Sample]:
     """The beginnings of evenly spaced samples."""
-    samples = _with_context(prepared.samples)
+    samples = _measurable(prepared.samples)
     return [each.cut(_length(each)) for each in samples[:: _stride(samples)]]
 
 
 def measured_places(prepared: Prepared) -> list[int]:
     """Where the measured tokens lie among those of a backward pass that took every sample."""
-    samples = _with_context(prepared.samples)
+    samples = _measurable(prepared.samples)
     starts = [0, *accumulate(map(len, samples))]
     places: list[int] = []
     for number in range(0, len(samples), _stride(samples)):
@@ -38,9 +38,8 @@ def _length(sample: Sample) -> int:
     return len(sample) if sample.shown else min(len(sample), MEASURED_LENGTH)
 
 
-def _with_context(samples: Sequence[Sample]) -> list[Sample]:
-    """A lone token's gradient says nothing of what it costs the tokens after it."""
-    return [sample for sample in samples if sample.kind != "first-token"] or list(samples)
+def _measurable(samples: Sequence[Sample]) -> list[Sample]:
+    return [sample for sample in samples if sample.is_measured] or list(samples)
 
 
 def _stride(samples: Sequence[Sample]) -> int:
