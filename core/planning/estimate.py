@@ -74,10 +74,11 @@ def _shortage(what: str, needed: int, free: float) -> str:
     return f"The run needs about {describe_bytes(needed)} of {what}, and {describe_bytes(free)} is free."
 
 
-def estimate_run(plan: Plan, machine: Machine = AMPLE, tokens: int | None = None) -> RunEstimate:
+def estimate_run(plan: Plan, machine: Machine = AMPLE, tokens: int | None = None, tower: int = 0) -> RunEstimate:
     """A plan that was made for a target alone, as `check` makes it, is taken to have the default samples.
 
     `tokens` are those of the samples, once they are drawn. Short data gives fewer than the settings ask for.
+    `tower` has the parameters of a tower that pictures will pass, which leaves before the first block comes.
     """
     architecture = plan.architecture
     workers = worker_count(plan.target) if isinstance(plan.target, Job) else 1
@@ -88,12 +89,16 @@ def estimate_run(plan: Plan, machine: Machine = AMPLE, tokens: int | None = None
     disk = _disk(plan, tokens)
     gains = tuning_memory(plan)  # on the host, for each worker
     if not machine.card:
-        each = max(2 * table + gains, block_bytes(plan, Machine(machine.host / workers)) + results // workers)
+        each = max(
+            2 * table + gains,
+            table + (PLAIN + FLOAT32) * tower,
+            block_bytes(plan, Machine(machine.host / workers)) + results // workers,
+        )
         return RunEstimate(workers * (LIBRARIES + prelude + each), disk)
     waiting = max(_pinned(block, workers, machine) for block in _kinds(plan))
     blocks = 2 * (waiting + results)  # two of each
-    host = workers * (LIBRARIES + prelude) + max(2 * table + workers * gains, blocks)
-    return RunEstimate(LIBRARIES + max(2 * table, block_bytes(plan, machine)), disk, host)
+    host = workers * (LIBRARIES + prelude) + max(2 * table + workers * gains, workers * PLAIN * tower, blocks)
+    return RunEstimate(LIBRARIES + max(2 * table, PLAIN * tower, block_bytes(plan, machine)), disk, host)
 
 
 def compares_mixes(plan: Plan) -> bool:

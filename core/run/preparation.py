@@ -243,10 +243,12 @@ def _network(job: Job, weights: Padded, texts: Texts, device: torch.device, dtyp
 def _estimate(plan: Plan, device: torch.device, texts: Texts) -> RunEstimate:
     machine = Machine(total_memory(HOST), total_memory(device) if device.type == "cuda" else 0)
     tokens = sum(map(len, texts.samples))
-    if document := vision_document(texts.samples):  # each row of states then also holds what the tower gives
-        tower = read_vision_tower(document)
+    document = vision_document(texts.all_samples)
+    tower = read_vision_tower(document) if document else None
+    if vision_document(texts.samples):  # each row of states then also holds what the tower gives
         tokens *= 1 + (tower.projections if tower else 1)
-    return estimate_run(plan, machine, tokens)
+    parameters = tower.parameters(plan.source.config.size("hidden_size")) if tower else 0
+    return estimate_run(plan, machine, tokens, parameters)
 
 
 def _short_of_room(job: Job, plan: Plan, device: torch.device, texts: Texts) -> Iterator[Finding]:

@@ -67,6 +67,13 @@ def test_memory_follows_the_block_and_disk_the_samples():
     assert best_memory > memory
 
 
+@pytest.mark.parametrize("machine", [Machine(), Machine(64 << 30, 24 << 30)], ids=["cpu", "gpu"])
+def test_a_tower_counts_only_where_it_outweighs_a_block(machine):
+    plan = make_plan(real_model("Llama-3.1-8B"), Job(model="m", output="o"))
+    none, small, large = (estimate_run(plan, machine, tower=size).memory_bytes for size in (0, 10**8, 6 * 10**9))
+    assert none == small < 2 * 6 * 10**9 < large
+
+
 def test_the_memory_of_best_grows_with_the_square_of_the_sample_length():
     """At lengths where attention outweighs the solves."""
     short, long, longer = (estimated(seq_len=length, method="best")[0] for length in (4096, 8192, 16384))
