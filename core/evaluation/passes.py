@@ -27,7 +27,7 @@ from bitlathe.core.planning.estimate import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS
 from bitlathe.core.system.devices import HOST, scoring_dtype, total_memory
 from bitlathe.core.system.shares import READ_AHEAD
 
-LOGITS_AT_ONCE = 1 << 23
+LOGITS_AT_ONCE = 3 << 22
 
 
 class ModelPass:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from bitlathe.core.network.sample import Sample
 
+CPU_LOGITS = 1 << 18  # that are reduced at once, so that they stay in the cache
+
 
 class Predictions(NamedTuple):
     """One model's predictions of one sample. Each is float64 [scored tokens]."""
@@ -44,10 +46,13 @@ def compare_predictions(
     # One buffer: a small result kept for each piece would fragment the heap between the large ones.
     reduced = torch.empty(len(models), len(Predictions._fields), len(scored), device=device)
     done = 0
-    for source, *others in zip(*models, strict=True):
-        here = slice(done, done + len(source))
-        reduced[..., here] = _reduced(source, others, targets[here])
-        done += len(source)
+    for pieces in zip(*models, strict=True):
+        rows = max(1, CPU_LOGITS // pieces[0].shape[1]) if pieces[0].is_cpu else max(1, len(pieces[0]))
+        for source, *others in zip(*(piece.split(rows) for piece in pieces), strict=True):
+            here = slice(done, done + len(source))
+            reduced[..., here] = _reduced(source, others, targets[here])
+            done += len(source)
+        del pieces, source, others  # before the next are made
     counts = [len(sample.scored) for sample in samples]
     by_sample = reduced.cpu().double().split(counts, -1)
     comparisons = []

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from bitlathe.kernels.attention import TILE, causal_attention
+from bitlathe.kernels.attention import SHORTEST, causal_attention
 
 SDPA = "bitlathe_sdpa"
 SCORES_AT_ONCE = 1 << 27  # where torch has no fused kernel for a model's heads, it holds them all in float32
@@ -19,7 +19,7 @@ SCORES_AT_ONCE = 1 << 27  # where torch has no fused kernel for a model's heads,
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    if query.is_cpu and attention_mask is None and query.shape[2] == key.shape[2] > TILE:
+    if query.is_cpu and attention_mask is None and query.shape[2] == key.shape[2] > SHORTEST:
         return causal_attention(query, key, value, kwargs.get("scaling") or query.shape[-1] ** -0.5), None
     is_step = query.shape[2] < key.shape[2] and query.shape[:3].numel() * key.shape[2] <= SCORES_AT_ONCE
     if query.is_cpu and is_step and attention_mask is not None and attention_mask.dtype == torch.bool:
