@@ -92,7 +92,7 @@ def read_texts(job: Job, model: Architecture, folder: Path, adapter: Adapter | N
     answers = job.eval_data or job.task or model.takes_pictures
     endings = answer_stops(tokenizer, model, folder, adapter) if answers else set()
     texts, about_data = _read_data(job, model, folder, adapter, tokenizer, endings) if has_text else (Texts(), [])
-    if _resumes_another_release(job):  # a refusal could not change its samples any more
+    if _begun_by(job) != __version__:  # a refusal could not change its samples any more
         about_data = [_as_warning(finding) for finding in about_data]
     stops, about_stops = mended_stops(tokenizer, model, folder, adapter)
     return replace(texts, stops=stops), [*findings, *about_data, *about_stops]
@@ -171,7 +171,8 @@ def _calibration_texts(
 def _for_refit(job: Job, drawn: DrawnSamples, model: Architecture, encoder: Encoder) -> list[Sample]:
     """Starter text beside the user's own. Data that is general already gets random tokens."""
     lengths = sorted(map(len, drawn.ids), reverse=True)
-    if job.calibration and not any(names_starter(name) or names_extended(name) for name in job.calibration):
+    is_own = job.calibration and not any(names_starter(name) or names_extended(name) for name in job.calibration)
+    if is_own and _begun_by(job) != "0.1.0":  # whose unfinished runs keep their random tokens
         spared = tuning_tokens(sum(lengths)) if may_tune(Recipe(job)) else 0
         if general := general_samples(encoder, job.seq_len, GENERAL_SHARE * sum(lengths), spared):
             return general
@@ -196,12 +197,13 @@ def _draw_only_to_measure(
     return drawn, [Finding(code="calibration-unused", severity="info", message=message, setting="calibration")]
 
 
-def _resumes_another_release(job: Job) -> bool:
+def _begun_by(job: Job) -> str:
+    """The release that began the run: this one, unless an unfinished run is resumed."""
     try:
         saved = load_progress(work_folder(job.output))
     except Refused:  # opening the work folder says why
-        return False
-    return bool(saved and saved.release != __version__ and (saved.blocks_done or saved.digests) and not job.restart)
+        return __version__
+    return saved.release if saved and (saved.blocks_done or saved.digests) and not job.restart else __version__
 
 
 def _as_warning(finding: Finding) -> Finding:

@@ -180,7 +180,9 @@ def measuring_steps(events):
 )
 def test_a_version_2_run_goes_on_within_its_stage(tmp_path, monkeypatch, stage, settings, stop):
     monkeypatch.setattr("bitlathe.core.run.preparation.fast_dtype", lambda _: torch.float32)  # as the samples
-    whole = run_small(MODEL, tmp_path / "whole" / "out", **TINY | settings)
+    with monkeypatch.context() as then:  # that release added no starter text
+        then.setattr("bitlathe.core.run.texts.general_samples", lambda *_: [])
+        whole = run_small(MODEL, tmp_path / "whole" / "out", **TINY | settings)
     work = shutil.copytree(SAMPLES / "work-folder-2" / stage, tmp_path / "out.work")
     (work / "export").mkdir(exist_ok=True)  # git stores no empty folder
     resumed = run_small(MODEL, tmp_path / "out", **TINY | settings)
