@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from bitlathe.core.architecture.model import Architecture
-from bitlathe.core.checkpoint.adapters.adapter import Adapter
 from bitlathe.core.checkpoint.files.image_settings import processor_documents
 from bitlathe.core.network.weights import Vision
 
@@ -26,21 +24,16 @@ class _Tensors(Mapping[str, Tensor]):
         return len(self._names)
 
 
-def processor_files(folder: Path, adapter: Adapter | None) -> dict[str, dict[str, Any]]:
-    """Those that the export will have."""
-    return processor_documents(folder, adapter.folder if adapter else None)
-
-
 def vision_of(
     model: Architecture,
     folder: Path,
     names: Iterable[str],
     read: Callable[[str], Tensor],
-    adapter: Adapter | None = None,
+    adapter_folder: Path | None = None,
 ) -> Vision | None:
     """`names` are all that `read` takes."""
     if not model.takes_pictures:
         return None
     within = tuple(f"{tower}." for tower in model.towers)
     tensors = _Tensors([name for name in names if f"{name}.".startswith(within)], read)
-    return Vision(model.document, tensors, processor_files(folder, adapter))
+    return Vision(model.document, tensors, processor_documents(folder, adapter_folder))

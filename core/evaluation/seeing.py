@@ -10,7 +10,7 @@ from bitlathe.core.calibration.picture_samples import PictureSampler
 from bitlathe.core.calibration.tokens import Encoder
 from bitlathe.core.checkpoint.adapters.adapter import Adapter
 from bitlathe.core.checkpoint.base import Checkpoint
-from bitlathe.core.checkpoint.vision import processor_files
+from bitlathe.core.checkpoint.files.image_settings import processor_documents
 from bitlathe.core.errors import Refused
 from bitlathe.core.network.sample import Sample
 from bitlathe.core.network.vision_encoder import VisionEncoder
@@ -24,7 +24,8 @@ def picture_sampler(
     """None for a model that takes no pictures. `folder` need not hold the weights yet."""
 
     def load() -> VisionEncoder:
-        return VisionEncoder(model.document, processor_files(folder, adapter), encoder.tokenizer)
+        files = processor_documents(folder, adapter.folder if adapter else None)
+        return VisionEncoder(model.document, files, encoder.tokenizer)
 
     return PictureSampler(encoder, load, context) if model.takes_pictures else None
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from bitlathe.core.architecture.vision_tower import read_vision_tower
+from bitlathe.core.checkpoint.files.image_settings import processor_documents
 from bitlathe.core.checkpoint.files.locating import download, fetch_model, fetch_tokenizer
 from bitlathe.core.checkpoint.origin import Origin, find_origin, pin_name
 from bitlathe.core.checkpoint.side_findings import side_file_findings
 from bitlathe.core.checkpoint.sources.padding import Padded
 from bitlathe.core.checkpoint.sources.source import Source
-from bitlathe.core.checkpoint.vision import processor_files
 from bitlathe.core.evaluation.rounded import PlainlyRounded
 from bitlathe.core.evaluation.seeing import attach_tower, encoders_of
 from bitlathe.core.evaluation.windows import check_vocabulary
@@ -134,7 +134,8 @@ class Prepared:
             inputs["the calibration tokens"] = samples_digest(self.samples)
         if pictures := [sample.shown.digests for sample in self.samples if sample.shown]:
             inputs["the calibration pictures"] = digest(pictures)
-            inputs["the model's processor"] = digest([processor_files(self.checkpoint.folder, self.checkpoint.adapter)])
+            files = processor_documents(self.checkpoint.folder, adapter.folder if adapter else None)
+            inputs["the model's processor"] = digest([files])
         for name, file_digest in self.checkpoint.fingerprint().items():
             inputs[f"the model's {name}"] = file_digest
         return inputs

@@ -76,7 +76,8 @@ class Source(Checkpoint):
             yield name, self.tensor(name)
 
     def vision(self) -> Vision | None:
-        return vision_of(self.architecture, self.folder, self._carried, self.tensor, self.adapter)
+        adapter_folder = self.adapter.folder if self.adapter else None
+        return vision_of(self.architecture, self.folder, self._carried, self.tensor, adapter_folder)
 
     def fingerprint(self) -> dict[str, str]:
         """A digest for each file. A copy of the model has the same."""

@@ -8,11 +8,10 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFile
 from torch import Tensor
 
 from bitlathe.core.checkpoint.files.config_cleaner import ConfigCleaner
-from bitlathe.core.checkpoint.files.image_settings import image_settings
+from bitlathe.core.checkpoint.files.image_settings import image_settings, processor_documents
 from bitlathe.core.checkpoint.gguf.projector import ARCHITECTURE, SETTINGS_KEY, Settings, settings_text
 from bitlathe.core.checkpoint.sources.padding import Padded
 from bitlathe.core.checkpoint.tokenizer.files import SETTINGS
-from bitlathe.core.checkpoint.vision import processor_files
 from bitlathe.core.errors import RunFailed
 from bitlathe.core.exports.gguf.file import Entry, add_keys, float_bands
 from bitlathe.core.exports.gguf.tokenizer import Vocabulary
@@ -32,7 +31,7 @@ class ProjectorFile:
         self._projector, self._hidden = projector_of(model.document), model.config.size("hidden_size")
         self._layout = layout_of(model.document, self._hidden)
         self._stored = {plain_name(name): name for name in contents.carried}
-        self._files = processor_files(source.folder, source.adapter)
+        self._files = processor_documents(source.folder, source.adapter.folder if source.adapter else None)
         self.type = GGMLQuantizationType.F16 if model.dtype == "float16" else GGMLQuantizationType.BF16
         self.in_ollama = self._projector.in_ollama
 
