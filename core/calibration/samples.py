@@ -62,6 +62,11 @@ class DrawnSamples:
         return self.rows_read - self.rows_used
 
 
+def holds_starter(name: str) -> bool:
+    """Whether that source is the starter text, or begins with it."""
+    return names_starter(name) or names_extended(name)
+
+
 def draw_samples(
     sampling: Sampling,
     tokenizer: "PreTrainedTokenizerBase",
@@ -167,7 +172,7 @@ class _SourceWindows:
         self._unused = UnusedRows(partial(self._counts.bad_picture, sampling=sampling))
         self._windows: Iterator[Window]
         self._contents: Iterator[Content] | None = None
-        if not sampling.calibration or names_starter(name) or names_extended(name):
+        if not sampling.calibration or holds_starter(name):
             order = random.Random(sampling.seed) if sampling.shuffle else None
             samples = starter_samples("calibration", encoder, sampling.seq_len, order)
             self._counts.read += len(samples)

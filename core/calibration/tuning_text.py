@@ -53,7 +53,7 @@ def _rest_of_starter(
 ) -> Iterator[list[int]]:
     """It is cut as for calibration, so that the windows which that took can be told."""
     taken = {tuple(sample.ids) for sample in solved}
-    has_general = any(sample.kind == "general" for sample in solved)
+    has_general = any(sample.kind == "general" for sample in solved)  # those are cut unshuffled
     order = random.Random(sampling.seed) if sampling.shuffle and not has_general else None
     for window in starter_samples("calibration", encoder, sampling.seq_len, order):
         if tuple(window) not in taken:

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING
 from bitlathe.core import __version__
 from bitlathe.core.architecture.model import Architecture
 from bitlathe.core.calibration.context import context_length, cut_to_context, too_long
-from bitlathe.core.calibration.extended import names_extended
 from bitlathe.core.calibration.first_tokens import calibration_sample, first_token_samples
 from bitlathe.core.calibration.held_out import held_out_samples, row_samples
 from bitlathe.core.calibration.made_up import made_up_samples
 from bitlathe.core.calibration.picture_samples import has_pictures
 from bitlathe.core.calibration.row_counts import RowCounts
-from bitlathe.core.calibration.samples import DrawnSamples, draw_samples
-from bitlathe.core.calibration.starter import general_samples, names_starter
+from bitlathe.core.calibration.samples import DrawnSamples, draw_samples, holds_starter
+from bitlathe.core.calibration.starter import general_samples
 from bitlathe.core.calibration.tokens import Encoder
 from bitlathe.core.calibration.tuning_text import rows_after, tuning_text
 from bitlathe.core.checkpoint.adapters.adapter import Adapter
@@ -171,7 +170,7 @@ def _calibration_texts(
 def _for_refit(job: Job, drawn: DrawnSamples, model: Architecture, encoder: Encoder) -> list[Sample]:
     """Starter text beside the user's own. Data that is general already gets random tokens."""
     lengths = sorted(map(len, drawn.ids), reverse=True)
-    is_own = job.calibration and not any(names_starter(name) or names_extended(name) for name in job.calibration)
+    is_own = job.calibration and not any(map(holds_starter, job.calibration))
     if is_own and _begun_by(job) != "0.1.0":  # whose unfinished runs keep their random tokens
         spared = tuning_tokens(sum(lengths)) if may_tune(Recipe(job)) else 0
         if general := general_samples(encoder, job.seq_len, GENERAL_SHARE * sum(lengths), spared):
