@@ -141,6 +141,7 @@ class Fold:
     source: str  # a norm or a linear
     rows: Rows | None = None  # None: the source is a norm
     offset: float = 0.0  # that norm multiplies by this plus its weight
+    rotates: bool = False  # each run of rows is a head's values, which are only averaged on their way
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ class Method:
     compensates: bool = False  # GPTQ's error feedback
     refits: bool = False  # a backward pass, then a fit to the quantized model's own inputs
     stages: int = 8  # of a solve with G. Rows within one cannot make up for one another
+    rotation_steps: int = 0  # in which each head's values learn their rotation
 
     @property
     def needs_data(self) -> bool:
@@ -28,7 +29,7 @@ METHODS = {
         Method("rtn", "Plain rounding"),
         Method("awq", "AWQ", scales=True),
         Method("gptq", "GPTQ", compensates=True),
-        Method("awq+gptq", "AWQ + GPTQ", scales=True, compensates=True),
-        Method("best", "Best", scales=True, compensates=True, refits=True, stages=16),
+        Method("awq+gptq", "AWQ + GPTQ", scales=True, compensates=True, rotation_steps=12),
+        Method("best", "Best", scales=True, compensates=True, refits=True, stages=16, rotation_steps=96),
     )
 }

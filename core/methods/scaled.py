@@ -1,15 +1,16 @@
-"""A block's weights with AWQ's scales folded in, such that the block computes what it did before.
+"""A block's weights with scales and rotations folded in, such that the block computes what it did before.
 
-awq.py finds the scales, and cites the paper.
+awq.py and rotations.py find them, and cite the papers.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bitlathe.core.architecture.description import Fold, Input, expert_pattern, source_rows
+from bitlathe.core.methods.rotated import Rotation
 from bitlathe.core.system.transfers import upload
 
 
@@ -18,6 +19,9 @@ class FoldedScales(NamedTuple):
 
     columns: Tensor | None  # multipliers [batch, columns]
     rows: Tensor | None  # divisors [batch, rows]
+    # These follow the scales. A batch that has either is of one weight.
+    column_rotation: Rotation | None = None
+    row_rotation: Rotation | None = None
 
     def scaled(self, weights: Tensor, out: Tensor | None = None) -> Tensor:
         """A float32 copy, which may be put in `out`."""
@@ -26,10 +30,24 @@ class FoldedScales(NamedTuple):
             weights *= self.columns[:, None]
         if self.rows is not None:
             weights /= self.rows[..., None]
+        if self.column_rotation:
+            self.column_rotation.columns(weights[0])
+        if self.row_rotation:
+            self.row_rotation.rows(weights[0])
         return weights
 
-    def unscaled(self, weights: Tensor, rows: slice = slice(None)) -> Tensor:
-        """What these `rows` of scaled weights amount to in the original block. Works in place."""
+    def unscaled(self, weights: Tensor) -> Tensor:
+        """What scaled weights amount to in the original block. Works in place."""
+        return self.unscaled_rows(lambda rows: weights[:, rows], slice(None))
+
+    def unscaled_rows(self, read: Callable[[slice], Tensor], rows: slice) -> Tensor:
+        """The same for some `rows`, in what `read` gives for those that it is asked for."""
+        if self.row_rotation:  # which makes each row of all its head's
+            weights = self.row_rotation.undone().rows(read(slice(None))[0])[None, rows]
+        else:
+            weights = read(rows)
+        if self.column_rotation:
+            self.column_rotation.undone().columns(weights[0])
         if self.columns is not None:
             weights /= self.columns[:, None]
         if self.rows is not None:
@@ -38,10 +56,16 @@ class FoldedScales(NamedTuple):
 
     def scaled_tiles(self, tiles: Sequence[Tensor]) -> list[Tensor]:
         """Tiles along the diagonal of a G, which the batch shares, as they apply to scaled rows."""
-        if not tiles or self.rows is None:
-            return list(tiles)
-        divisors = self.rows[0].split([len(tile) for tile in tiles])
-        return [tile * each * each[:, None] for tile, each in zip(tiles, divisors, strict=True)]
+        if tiles and self.rows is not None:
+            divisors = self.rows[0].split([len(tile) for tile in tiles])
+            tiles = [tile * each * each[:, None] for tile, each in zip(tiles, divisors, strict=True)]
+        return self.row_rotation.tiles(tiles) if tiles and self.row_rotation else list(tiles)
+
+    def input_peaks(self, peaks: Tensor) -> Tensor:
+        """The most that each input can now reach, from its `peaks` [batch, columns] in the original block."""
+        if self.columns is not None:
+            peaks = peaks / self.columns
+        return self.column_rotation.peaks(peaks) if self.column_rotation else peaks
 
 
 class ScaledBlock:
@@ -58,6 +82,8 @@ class ScaledBlock:
         self._norms: dict[str, Tensor] = {}
         self._columns: dict[str, Tensor] = {}  # multipliers
         self._rows: dict[str, Tensor] = {}  # divisors
+        self._column_rotations: dict[str, Rotation] = {}
+        self._row_rotations: dict[str, Rotation] = {}
 
     def fold(self, input_: Input, scales: Tensor) -> None:
         """Divide an input by about `scales`, and multiply the columns of all that read it."""
@@ -76,6 +102,14 @@ class ScaledBlock:
             self._rows[fold.source] = scales.new_ones(len(source)).index_put_((rows,), scales)
         self._columns.update(dict.fromkeys(input_.linears + input_.bystanders, scales))
 
+    def rotate(self, input_: Input, matrices: Tensor) -> None:
+        """Multiply each head's values by its one of `matrices`, and undo that in all that read them."""
+        fold = input_.fold
+        assert fold and fold.rows and fold.rotates
+        rotation = Rotation(matrices, torch.linalg.inv_ex(matrices).inverse, fold.rows)
+        self._row_rotations[fold.source] = rotation
+        self._column_rotations.update(dict.fromkeys(input_.linears + input_.bystanders, rotation))
+
     def column_scales(self, module: str) -> Tensor | None:
         return self._columns.get(expert_pattern(module), self._columns.get(module))
 
@@ -86,7 +120,8 @@ class ScaledBlock:
     def folded(self, modules: Sequence[str]) -> FoldedScales:
         columns = [self.column_scales(module) for module in modules]
         rows = [self._rows.get(module) for module in modules]
-        return FoldedScales(_stacked_if_any(columns), _stacked_if_any(rows))
+        rotations = self._column_rotations.get(modules[0]), self._row_rotations.get(modules[0])
+        return FoldedScales(_stacked_if_any(columns), _stacked_if_any(rows), *rotations)
 
     def plain(self, quantized: Collection[str] = ()) -> dict[str, Tensor]:
         """Every tensor but the `quantized` modules' weights, on the host, as it will be stored."""
@@ -102,7 +137,10 @@ class ScaledBlock:
             elif leaf == "weight":
                 tensor = self.folded([module]).scaled(tensor[None])[0].to(dtype)
             elif leaf == "bias":
-                tensor = (tensor.float() / self._rows.get(module, 1.0)).to(dtype)
+                tensor = tensor.float() / self._rows.get(module, 1.0)
+                if module in self._row_rotations:
+                    self._row_rotations[module].rows(tensor[:, None])
+                tensor = tensor.to(dtype)
             tensors[name] = tensor.cpu()
         return tensors
 

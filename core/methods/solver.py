@@ -1,7 +1,6 @@
 """One method on a batch of weights: a dense input's readers, or one linear of several experts."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from bitlathe.core.methods.late_grids import gptq_with_late_grids
 from bitlathe.core.methods.quantizers.base import Quantizer, Rounded
 from bitlathe.core.methods.quantizers.codebook import CodebookQuantizer
 from bitlathe.core.methods.quantizers.grid import GridQuantizer
+from bitlathe.core.methods.scaled import FoldedScales
 from bitlathe.core.methods.statistics import Statistics
 from bitlathe.core.methods.trials import gptq_by_trials, suits_trials
 from bitlathe.core.methods.two_sided import in_stages
@@ -51,14 +51,19 @@ class Solver:
         method: Method,
         quantizer: Quantizer,
         statistics: Statistics | None,
-        scales: Tensor | None = None,
+        folded: FoldedScales | None = None,
         *,
         per_expert: bool = False,
     ) -> "Solver":
-        """The solver that suits `quantizer`, for inputs that are divided by `scales`."""
+        """The solver that suits `quantizer`, for weights into which this is `folded`."""
         if statistics is None:
             return Solver(method, None)
-        hessian = partial(damped, statistics, scales, doubt_for(per_expert))
+        scales, rotation = (folded.columns, folded.column_rotation) if folded else (None, None)
+
+        def hessian() -> Tensor:
+            found = damped(statistics, scales, doubt_for(per_expert))
+            return rotation.hessian(found) if rotation else found
+
         span = quantizer.span(statistics.moments.shape[-1])
         return Solver(method, hessian, span, by_groups=quantizer.searches_closely)
 

@@ -1,4 +1,4 @@
-"""Where an input's channel scales can be folded. Each candidate is tried, and used if exact."""
+"""Where an input's channel scales, and a rotation, can be folded. Each candidate is tried, and used if exact."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bitlathe.core.architecture.description import Fold, Input, Rows, source_rows
-from bitlathe.core.families.derived.low_rank import EXPERT_MATRIX, LowRankModel, relative_error
+from bitlathe.core.families.derived.low_rank import EXPERT_MATRIX, LowRankModel, Matrix, relative_error
 from bitlathe.core.families.derived.tracing import BlockTrace, hidden_of
 
 SPREAD = 6  # trial factors lie within 2 ** ±SPREAD, as AWQ's do, so that a clamp bites
@@ -21,19 +21,37 @@ def with_fold(low_rank: LowRankModel, block: BlockTrace, input_: Input, heads: i
     for fold in _candidates(low_rank, block, input_, heads):
         if (EXPERT_MATRIX in fold.source) != input_.per_expert:
             continue
-        low_rank.products = []
-        with folded(low_rank, block.path, replace(input_, fold=fold)), low_rank:
-            output = block.rerun()
-        expected = [each.output for each in block.products] + [hidden_of(block.output)]
-        actual = [each.output for each in low_rank.products] + [output]
-        if len(actual) == len(expected) and max(map(relative_error, actual, expected)) < TOLERANCE:
-            return replace(input_, fold=fold)
+        if _is_exact(low_rank, block, replace(input_, fold=fold)):
+            rotated = replace(input_, fold=_by_heads(low_rank, block, input_, fold, heads))
+            return rotated if rotated.fold and _is_exact(low_rank, block, rotated) else replace(input_, fold=fold)
     return input_
+
+
+def _is_exact(low_rank: LowRankModel, block: BlockTrace, input_: Input) -> bool:
+    low_rank.products = []
+    with folded(low_rank, block.path, input_), low_rank:
+        output = block.rerun()
+    expected = [each.output for each in block.products] + [hidden_of(block.output)]
+    actual = [each.output for each in low_rank.products] + [output]
+    return len(actual) == len(expected) and max(map(relative_error, actual, expected)) < TOLERANCE
+
+
+def _by_heads(low_rank: LowRankModel, block: BlockTrace, input_: Input, fold: Fold, heads: int) -> Fold | None:
+    """The same fold as one that rotates, if its rows can be heads."""
+    columns = low_rank.matrices[f"{block.path}.{input_.linears[0]}"].right.shape[1]
+    if not fold.rows or input_.per_expert or columns % heads:
+        return None
+    head = columns // heads
+    rows = fold.rows if fold.rows.run == head else Rows(head, fold.rows.start, stride=head)
+    return replace(fold, rows=rows, rotates=True)
 
 
 @contextmanager
 def folded(low_rank: LowRankModel, path: str, input_: Input) -> Iterator[None]:
-    """The low-rank model with random scales folded in, as a run would fold AWQ's."""
+    """The low-rank model with random scales folded in, as a run would fold AWQ's.
+
+    For a rotation, some scales are negative and each head's rows move along by one. Only a linear map lets all that by.
+    """
     fold = input_.fold
     assert fold
     readers = [low_rank.matrices[f"{path}.{name}"] for name in input_.linears + input_.bystanders]
@@ -41,6 +59,8 @@ def folded(low_rank: LowRankModel, path: str, input_: Input) -> Iterator[None]:
     source = low_rank.model.get_parameter(f"{path}.{fold.source}")
     exponents = torch.rand(len(source), generator=torch.Generator().manual_seed(0)) * 2 - 1
     factors = (SPREAD * exponents).exp2()
+    if fold.rotates:
+        factors[::3] *= -1
     with ExitStack() as undo:
         if fold.rows:
             rows = torch.tensor(source_rows(fold.rows, columns))
@@ -48,6 +68,8 @@ def folded(low_rank: LowRankModel, path: str, input_: Input) -> Iterator[None]:
             undo.callback(setattr, matrix, "row_divisors", matrix.row_divisors)
             matrix.row_divisors = torch.ones(len(source)).index_put_((rows,), factors[rows])
             factors = factors[rows]
+            if fold.rotates:
+                _roll_heads(undo, matrix, readers, rows.view(-1, fold.rows.run))
         else:
             norm = low_rank.model.get_submodule(f"{path}.{fold.source}".rpartition(".")[0])
             change_until(undo, source, (source + fold.offset) / factors - fold.offset)
@@ -57,6 +79,15 @@ def folded(low_rank: LowRankModel, path: str, input_: Input) -> Iterator[None]:
             undo.callback(setattr, matrix, "column_factors", matrix.column_factors)
             matrix.column_factors = factors
         yield
+
+
+def _roll_heads(undo: ExitStack, source: Matrix, readers: Sequence[Matrix], rows: Tensor) -> None:
+    """`rows` [query heads, size] are the source's."""
+    undo.callback(setattr, source, "row_order", source.row_order)
+    source.row_order = torch.arange(len(source.left)).index_put_((rows,), rows.roll(1, 1))
+    for reader in readers:
+        undo.callback(setattr, reader, "column_order", reader.column_order)
+        reader.column_order = torch.arange(rows.numel()).view_as(rows).roll(-1, 1).flatten()
 
 
 def change_until(undo: ExitStack, parameter: Tensor, value: Tensor) -> None:

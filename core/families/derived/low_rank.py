@@ -7,7 +7,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,8 @@ class Matrix:
     right: Tensor
     column_factors: Tensor | float = 1.0
     row_divisors: Tensor | float = 1.0
+    column_order: Tensor | slice = field(default_factory=lambda: slice(None))  # undoes its source's `row_order`
+    row_order: Tensor | slice = field(default_factory=lambda: slice(None))
 
 
 class Product(NamedTuple):
@@ -111,10 +113,10 @@ class LowRankModel(TorchFunctionMode):
         return func(*dense_args, **{key: self._dense(value) for key, value in kwargs.items()})
 
     def _linear(self, matrix: Matrix, tokens: Tensor, bias: Tensor | None) -> Tensor:
-        output = (tokens * matrix.column_factors) @ matrix.right.T @ matrix.left.T
+        output = (tokens[..., matrix.column_order] * matrix.column_factors) @ matrix.right.T @ matrix.left.T
         output = output if bias is None else output + bias
         self.products.append(Product(matrix.name, tokens, output))
-        return output / matrix.row_divisors
+        return (output / matrix.row_divisors)[..., matrix.row_order]
 
     def _dense(self, argument: Any) -> Any:
         matrix = self.matrices.get(self._names.get(id(argument), ""))

@@ -35,7 +35,7 @@ def _latent_attention(config: Config) -> Block:
         + Block((first, kv_a), (Input((first.name, KV_A), Fold(INPUT_NORM)),))
         + second
         + norms(kv_rank, KV_NORM)
-        + Block((kv_b, out), (Input((KV_B,), Fold(KV_NORM)), Input((OUT,), Fold(KV_B, values))))
+        + Block((kv_b, out), (Input((KV_B,), Fold(KV_NORM)), Input((OUT,), Fold(KV_B, values, rotates=True))))
         + Block(plain=tuple((f"{linear.name}.bias", (linear.rows,)) for linear in biased))
     )
 

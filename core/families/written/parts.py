@@ -53,7 +53,7 @@ def attention(config: Config, *, qkv_bias: bool = False, o_bias: bool = False, f
     biased = [*(qkv if qkv_bias else []), *([out] if o_bias else [])]
     return norms(hidden, INPUT_NORM) + Block(
         linears=(*qkv, out),
-        inputs=(Input(_names(qkv), Fold(INPUT_NORM)), Input((out.name,), Fold(qkv[-1].name, values))),
+        inputs=(Input(_names(qkv), Fold(INPUT_NORM)), Input((out.name,), Fold(qkv[-1].name, values, rotates=True))),
         plain=tuple((f"{linear.name}.bias", (linear.rows,)) for linear in biased),
     )
 

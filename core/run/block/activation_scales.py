@@ -10,6 +10,7 @@ from bitlathe.core.formats.activations import calibrated_scale
 from bitlathe.core.formats.fp8 import BY_TENSOR
 from bitlathe.core.methods.scaled import ScaledBlock
 from bitlathe.core.planning.plan import Plan
+from bitlathe.core.system.transfers import upload
 
 
 def input_scales(plan: Plan, index: int, peaks: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -34,8 +35,9 @@ def cache_scales(block: Block, scaled: ScaledBlock, keys: Tensor, values: Tensor
     assert block.values
     for input_ in block.inputs:
         if input_.fold and input_.fold.source == block.values.name:
-            divisors = scaled.column_scales(input_.linears[0])
-            if divisors is not None:
-                values = values[:, None] / divisors.cpu().view(len(values), -1, values.shape[1])
+            folded = scaled.folded(input_.linears[:1])
+            if folded.columns is not None:
+                by_query = values.repeat_interleave(folded.columns.numel() // values.numel(), 0)
+                values = folded.input_peaks(upload(by_query.view(1, -1), folded.columns.device)).cpu()
     peaks = zip(block.cache_scales, (keys, values.max()), strict=True)
     return {name: calibrated_scale(BY_TENSOR, peak) for name, peak in peaks}

@@ -11,8 +11,10 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from bitlathe.core.architecture.description import Block, Input, Linear
+from bitlathe.core.architecture.description import Block, Input, Linear, Rows
 from bitlathe.core.events import Event
+from bitlathe.core.methods.rotated import head_columns
+from bitlathe.core.methods.rotations import values_fisher
 from bitlathe.core.methods.sensitivity import FisherSums, squared_norms
 from bitlathe.core.network.attention import repeatable_backward
 from bitlathe.core.network.loaded import LoadedBlock
@@ -51,6 +53,11 @@ def probe_attention(
     for linear, total in zip(linears, sums, strict=True):
         tiles = total.merge(block.ranks, 1).to(device, []).tiles
         found[linear.name] = _within_heads(tiles, linear, values)
+    for input_ in block.description.inputs:
+        fold = input_.fold
+        if fold and fold.rotates and fold.rows and fold.source in found:
+            outputs = head_columns(block.weights[f"{input_.linears[0]}.weight"], fold.rows)
+            _set_values(found[fold.source], values_fisher(outputs.float()), fold.rows)
     return found
 
 
@@ -113,3 +120,16 @@ def _within_heads(tiles: Sequence[Tensor], linear: Linear, values: Linear) -> li
         heads = heads.where(rows < linear.rows - part.rows, -1 - rows)
     pairs = zip(tiles, heads.split(TILE), strict=True)
     return [tile * (head == head[:, None]) for tile, head in pairs]
+
+
+def _set_values(tiles: Sequence[Tensor], fishers: Tensor, places: Rows) -> None:
+    """Put in each head's G [heads, size, size] as the output projection gives it, unless it is zero."""
+    stride = places.stride or places.run
+    for head, fisher in enumerate(fishers):
+        start = places.start + head * stride
+        for number in range(start // TILE, (start + places.run - 1) // TILE + 1):
+            first = start - number * TILE
+            inside = slice(max(0, -first), min(places.run, TILE - first))
+            here = slice(first + inside.start, first + inside.stop)
+            own = tiles[number][here, here]
+            own.copy_(fisher[inside, inside].where(fisher[0, 0] > 0, own))

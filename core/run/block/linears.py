@@ -29,6 +29,7 @@ from bitlathe.core.run.block.activation_scales import cache_scales, input_scales
 from bitlathe.core.run.block.findings import BlockFindings
 from bitlathe.core.run.block.packed import PackedWeight
 from bitlathe.core.run.block.results import LinearResult, results_of
+from bitlathe.core.run.block.rotations import RotationSearch
 from bitlathe.core.run.block.scales import ScaleSearch
 from bitlathe.core.run.block.stored_forms import (
     joined_latent,
@@ -64,6 +65,7 @@ class LinearSolver:
         self._input_peaks: dict[str, Tensor] = {}  # by module, where a scheme has a scale for them
 
         self.scales = ScaleSearch(self._method, self._scaled, self._linears, self._schemes)
+        self.rotations = RotationSearch(self._method, self._scaled, self._schemes, block.ranks)
         self.probed: Mapping[str, Sequence[Tensor]] = {}  # tiles of G, with no backward pass
         self.quantized: dict[str, QuantizedWeight] = {}  # as they are stored; see stored_forms.py
 
@@ -242,8 +244,8 @@ class LinearSolver:
     ) -> tuple[dict[str, Solution], Sequence[float | None]]:
         """The result also has the extra damping that each entry needed."""
         name, first = next(iter(problems.items()))
-        scales, columns = first.folded.columns, first.target.shape[-1]
-        solver = Solver.of(self._method, self._quantizers[name], statistics, scales, per_expert=input_.per_expert)
+        folded, columns = first.folded, first.target.shape[-1]
+        solver = Solver.of(self._method, self._quantizers[name], statistics, folded, per_expert=input_.per_expert)
         solutions: dict[str, Solution] = {}
         # In a parallel block the MLP shares attention's input, and has no G.
         runs = groupby(problems, lambda name: (self._quantizers[name], name in self.probed))
@@ -251,7 +253,7 @@ class LinearSolver:
             names = list(run)
             if quantizer.searches_closely and solver.factor and solver.factor.span != quantizer.span(columns):
                 del solver  # its order of columns would split these groups
-                solver = Solver.of(self._method, quantizer, statistics, scales, per_expert=input_.per_expert)
+                solver = Solver.of(self._method, quantizer, statistics, folded, per_expert=input_.per_expert)
             solved = quantizer.solve([problems[name] for name in names], solver, band, always_band)
             solutions.update(zip(names, solved, strict=True))
         if solver.factor:
@@ -262,9 +264,7 @@ class LinearSolver:
         for name, problem in problems.items():
             if self._schemes[name].input_scale and statistics:
                 assert statistics.peaks is not None
-                peaks, scales = statistics.peaks, problem.folded.columns
-                if scales is not None:
-                    peaks = peaks / scales
+                peaks = problem.folded.input_peaks(statistics.peaks)
                 for module, peak in zip(problem.modules, peaks.amax(1).cpu(), strict=True):
                     self._input_peaks[module] = peak.clone()
 

@@ -71,7 +71,7 @@ def _measure(
     energies, kls = [], []
     for rows in bands:
         target = problem.target[:, rows].float()
-        result = problem.folded.unscaled(solution.decoded(rows), rows)
+        result = problem.folded.unscaled_rows(solution.decoded, rows)
         plain = result if is_plain else round_to_nearest(target, grid.rows(rows)).dequantize()
         energies.append(meter.energies(target, result, plain))
         if fisher:

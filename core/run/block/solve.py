@@ -113,6 +113,8 @@ class _BlockSolve:
         for input_ in self._ranks.mine(list(self._statistics)):
             linears.scales.search(input_, self._statistics[input_])
         linears.share()
+        for input_ in self._statistics:
+            linears.rotations.search(input_, self._statistics[input_])
 
         if calibration.streams.refits:
             yield from self._refit(calibration)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from bitlathe.core.architecture.description import Rows
 from bitlathe.core.errors import BadWeights
 from bitlathe.core.formats.format import Scheme
 from bitlathe.core.formats.packing import pack
@@ -53,11 +54,13 @@ def values_problem(problem: Problem, split: LatentSplit) -> Problem:
     def values(rows: Tensor) -> Tensor:
         return torch.unflatten(rows, 1, (split.heads, -1))[:, :, split.key_rows :].flatten(1, 2)
 
-    divisors = problem.folded.rows
+    divisors, rotation = problem.folded.rows, problem.folded.row_rotation
+    if rotation:
+        rotation = rotation._replace(places=Rows(rotation.places.run))
     return replace(
         problem,
         target=values(problem.target),
-        folded=problem.folded._replace(rows=None if divisors is None else values(divisors)),
+        folded=problem.folded._replace(rows=None if divisors is None else values(divisors), row_rotation=rotation),
         fisher=problem.fisher and Fisher(problem.fisher.sizes, []),
         tiles=(),
     )

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import listing
 import pytest
@@ -48,6 +49,9 @@ class RandomlyScaled(Source):
             tied = torch.tensor(source_rows(rows, columns)) if rows else torch.arange(columns)
             for each in map(input_.of_expert, range(block.experts.count)) if input_.per_expert else [input_]:
                 scaled.fold(each, torch.randn(int(tied.max()) + 1, generator=generator).exp()[tied])
+            if input_.fold.rotates:
+                shape = columns // (rows.run * rows.repeat), rows.run, rows.run
+                scaled.rotate(input_, torch.linalg.qr(torch.randn(shape, generator=generator)).Q)
         return scaled.plain()
 
 
@@ -65,7 +69,7 @@ def test_streaming_folding_and_padding_all_give_transformers_logits(today_model,
 
 
 def facts(block):
-    folds = {frozenset(each.linears): each.fold and (each.fold.source, each.fold.offset) for each in block.inputs}
+    folds = {frozenset(each.linears): each.fold and replace(each.fold, rows=None) for each in block.inputs}
     linears = {each.name: (each.rows, each.columns, each.count, each.split, each.width_key) for each in block.linears}
     residuals = {each.name: (each.residual.factor, each.residual.reader) for each in block.linears if each.residual}
     return folds, linears, residuals, dict(block.plain)
@@ -105,6 +109,9 @@ def test_a_fold_is_used_only_where_it_is_exact():
     assert folds_of(config_of("gemma4"))["mlp.up_proj"].offset == 0
     assert folds_of(config_of("gemma4"))["self_attn.o_proj"] is None  # its values are normed
     assert folds_of(config_of("deepseek_v4"))["ffn.experts.{e}.w2"] is None  # gate and up are clamped
+    gated = folds_of(config_of("qwen3_5"))["self_attn.o_proj"]  # a gate for each channel lets only scales by
+    assert gated and not gated.rotates
+    assert folds_of(config_of("olmo2"))["self_attn.o_proj"].rotates
     olmo = folds_of(config_of("olmo2"))  # whose norms come after the layers
     assert olmo["self_attn.q_proj"] is None and olmo["mlp.down_proj"].source == "mlp.up_proj"
 

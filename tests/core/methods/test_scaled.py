@@ -23,6 +23,9 @@ def randomly_scaled(architecture, index, weights, without_bystanders=False):
         input_ = replace(input_, bystanders=()) if without_bystanders else input_
         for each in map(input_.of_expert, range(block.experts.count)) if input_.per_expert else [input_]:
             scaled.fold(each, torch.randn(int(tied.max()) + 1, generator=generator).exp()[tied])
+        if input_.fold.rotates:
+            noise = torch.randn(columns // (rows.run * rows.repeat), rows.run, rows.run, generator=generator)
+            scaled.rotate(input_, torch.linalg.qr(noise).Q + 0.2 * noise / rows.run**0.5)
     return scaled.plain()
 
 
@@ -40,7 +43,7 @@ def logits_and_routing(checkpoint, change):
 
 
 @pytest.mark.parametrize("family", FAMILY_NAMES)
-def test_scaling_alone_changes_neither_logits_nor_routing(shared_model, family):
+def test_scaling_and_rotating_change_neither_logits_nor_routing(shared_model, family):
     checkpoint = Source(shared_model(family))
     logits, routing = logits_and_routing(checkpoint, lambda _architecture, _index, weights: weights)
     scaled_logits, scaled_routing = logits_and_routing(checkpoint, randomly_scaled)
