@@ -141,7 +141,13 @@ class Fold:
     source: str  # a norm or a linear
     rows: Rows | None = None  # None: the source is a norm
     offset: float = 0.0  # that norm multiplies by this plus its weight
+    gated: bool = False  # a linear source's rows are only multiplied by a gate on their way
     rotates: bool = False  # each run of rows is a head's values, which are only averaged on their way
+
+    @property
+    def signed(self) -> bool:
+        """Whether a scale may be negative, as it may not before a ReLU."""
+        return self.rows is None or self.gated or self.rotates
 
 
 @dataclass(frozen=True)

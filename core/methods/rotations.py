@@ -19,6 +19,7 @@ MOMENTUM, MEMORY = 0.65, 0.99
 DAMPING = 0.2  # of the diagonal of the values' G
 MOST_STRETCH = 2.0  # |T| |T⁻¹| over a rotation's, since a server's own rounding of the values grows with it
 SMALLEST = 0.05  # of a group's peak. Smaller weights would give denormal powers, which are slow
+SHORTER_SIDE = 1e-5  # the least sum of its powers, which is the difference of two larger ones
 
 
 class Grouped(NamedTuple):
@@ -106,7 +107,7 @@ def _squared_ranges(grouped: Grouped, power: int) -> tuple[Tensor, Tensor]:
         slopes = signed.mul_(ranges.square() * peaks / total)
     else:
         excess = signed.sum(-1, keepdim=True)  # of the positive side's sum over the negative's
-        sums = torch.stack([total + excess, total - excess]).div_(2).clamp_(min=1e-5)
+        sums = torch.stack([total + excess, total - excess]).div_(2).clamp_(min=SHORTER_SIDE)
         ends = sums.pow(1 / power)
         ranges = ends.sum(0)
         high, low = ends * ranges * peaks / sums

@@ -64,7 +64,7 @@ class FoldedScales(NamedTuple):
     def input_peaks(self, peaks: Tensor) -> Tensor:
         """The most that each input can now reach, from its `peaks` [batch, columns] in the original block."""
         if self.columns is not None:
-            peaks = peaks / self.columns
+            peaks = peaks / self.columns.abs()
         return self.column_rotation.peaks(peaks) if self.column_rotation else peaks
 
 
@@ -149,7 +149,7 @@ class ScaledBlock:
         gain = weight.float() + fold.offset
         stored = (gain / scales - fold.offset).to(self._dtype)
         exact = gain / (stored.float() + fold.offset)
-        usable = exact.isfinite() & (exact > 0)  # not where the gain is zero or out of range
+        usable = exact.isfinite() & (exact * scales > 0)  # not where the gain is zero or out of range
         self._norms[fold.source] = stored.where(usable, weight.to(self._dtype))
         return exact.where(usable, 1.0)
 

@@ -22,8 +22,9 @@ def with_fold(low_rank: LowRankModel, block: BlockTrace, input_: Input, heads: i
         if (EXPERT_MATRIX in fold.source) != input_.per_expert:
             continue
         if _is_exact(low_rank, block, replace(input_, fold=fold)):
-            rotated = replace(input_, fold=_by_heads(low_rank, block, input_, fold, heads))
-            return rotated if rotated.fold and _is_exact(low_rank, block, rotated) else replace(input_, fold=fold)
+            freer = _freer(low_rank, block, input_, fold, heads)
+            exact = (each for each in freer if _is_exact(low_rank, block, replace(input_, fold=each)))
+            return replace(input_, fold=next(exact, fold))
     return input_
 
 
@@ -36,21 +37,23 @@ def _is_exact(low_rank: LowRankModel, block: BlockTrace, input_: Input) -> bool:
     return len(actual) == len(expected) and max(map(relative_error, actual, expected)) < TOLERANCE
 
 
-def _by_heads(low_rank: LowRankModel, block: BlockTrace, input_: Input, fold: Fold, heads: int) -> Fold | None:
-    """The same fold as one that rotates, if its rows can be heads."""
+def _freer(low_rank: LowRankModel, block: BlockTrace, input_: Input, fold: Fold, heads: int) -> Iterator[Fold]:
+    """What a fold into a linear may allow besides positive scales, the most first."""
+    if not fold.rows:
+        return
     columns = low_rank.matrices[f"{block.path}.{input_.linears[0]}"].right.shape[1]
-    if not fold.rows or input_.per_expert or columns % heads:
-        return None
-    head = columns // heads
-    rows = fold.rows if fold.rows.run == head else Rows(head, fold.rows.start, stride=head)
-    return replace(fold, rows=rows, rotates=True)
+    if not (input_.per_expert or columns % heads):
+        head = columns // heads
+        rows = fold.rows if fold.rows.run == head else Rows(head, fold.rows.start, stride=head)
+        yield replace(fold, rows=rows, rotates=True)
+    yield replace(fold, gated=True)
 
 
 @contextmanager
 def folded(low_rank: LowRankModel, path: str, input_: Input) -> Iterator[None]:
     """The low-rank model with random scales folded in, as a run would fold AWQ's.
 
-    For a rotation, some scales are negative and each head's rows move along by one. Only a linear map lets all that by.
+    For a rotation, each head's rows also move along by one. Only a linear map lets that and signed scales by.
     """
     fold = input_.fold
     assert fold
@@ -59,7 +62,7 @@ def folded(low_rank: LowRankModel, path: str, input_: Input) -> Iterator[None]:
     source = low_rank.model.get_parameter(f"{path}.{fold.source}")
     exponents = torch.rand(len(source), generator=torch.Generator().manual_seed(0)) * 2 - 1
     factors = (SPREAD * exponents).exp2()
-    if fold.rotates:
+    if fold.signed:
         factors[::3] *= -1
     with ExitStack() as undo:
         if fold.rows:

@@ -142,7 +142,7 @@ def _gated(
 
 def _into_down(linears: tuple[Linear, ...]) -> Input:
     up, down = linears[-2:]
-    fold = Fold(up.name, Rows(run=down.columns, start=up.rows - down.columns))
+    fold = Fold(up.name, Rows(run=down.columns, start=up.rows - down.columns), gated=True)
     if down.routed:
         return Input((), fold, (down.name,), per_expert=True)
     return Input((down.name,), fold)

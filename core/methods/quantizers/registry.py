@@ -2,7 +2,7 @@
 
 from bitlathe.core.formats.format import Scheme
 from bitlathe.core.formats.gguf.types import TYPES
-from bitlathe.core.formats.numbers import Numbers
+from bitlathe.core.formats.numbers import WHOLE, Numbers
 from bitlathe.core.methods.quantizers.base import Quantizer
 from bitlathe.core.methods.quantizers.codebook import CodebookQuantizer
 from bitlathe.core.methods.quantizers.exl2 import Exl2Quantizer
@@ -19,6 +19,14 @@ def quantizer_for(scheme: Scheme) -> Quantizer:
     if scheme.container.name in BY_CONTAINER:
         return BY_CONTAINER[scheme.container.name](scheme.weights)
     return _on_grids(scheme.weights)
+
+
+def grouped_quantizer(scheme: Scheme | None) -> GridQuantizer | None:
+    """The scheme's quantizer, if it gives each row's groups a grid, so that its error goes with their ranges."""
+    if scheme is None or scheme.weights.group_size == WHOLE or scheme.weights.group_rows != 1:
+        return None
+    quantizer = quantizer_for(scheme)
+    return quantizer if isinstance(quantizer, GridQuantizer) else None
 
 
 def grid_quantizer(numbers: Numbers, units: Units) -> GridQuantizer:

@@ -64,8 +64,10 @@ class LinearSolver:
         self._shared: set[str] = set()
         self._input_peaks: dict[str, Tensor] = {}  # by module, where a scheme has a scale for them
 
-        self.scales = ScaleSearch(self._method, self._scaled, self._linears, self._schemes)
-        self.rotations = RotationSearch(self._method, self._scaled, self._schemes, block.ranks)
+        self.scales = ScaleSearch(self._method, self._scaled, self._linears, self._schemes, fishers)
+        # A latent's many heads would multiply the default's launches on a GPU.
+        steps = self._method.rotation_steps if description.values or self._method.refits else 0
+        self.rotations = RotationSearch(steps, self._scaled, self._schemes, block.ranks)
         self.probed: Mapping[str, Sequence[Tensor]] = {}  # tiles of G, with no backward pass
         self.quantized: dict[str, QuantizedWeight] = {}  # as they are stored; see stored_forms.py
 

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from bitlathe.core.architecture.description import Input, Rows
 from bitlathe.core.formats.format import Scheme
-from bitlathe.core.methods.catalog import Method
 from bitlathe.core.methods.hessian import DOUBT, damped
-from bitlathe.core.methods.quantizers.grid import GridQuantizer
-from bitlathe.core.methods.quantizers.registry import quantizer_for
+from bitlathe.core.methods.quantizers.registry import grouped_quantizer
 from bitlathe.core.methods.rotated import head_columns, head_rows
 from bitlathe.core.methods.rotations import Grouped, learn_rotations
 from bitlathe.core.methods.scaled import ScaledBlock
@@ -19,22 +17,21 @@ from bitlathe.core.methods.statistics import Statistics
 from bitlathe.core.system.ranks import Ranks
 from bitlathe.core.system.transfers import upload
 
-CPU_WEIGHTS, GPU_WEIGHTS = 1 << 19, 1 << 24  # that learn at once
-MOST_BITS = 6  # finer grids have next to nothing to gain, and 8-bit floats have no range to narrow
+CPU_WEIGHTS, GPU_WEIGHTS = 1 << 19, 1 << 25  # that learn at once
 
 
 class RotationSearch:
-    def __init__(self, method: Method, scaled: ScaledBlock, schemes: Mapping[str, Scheme], ranks: Ranks) -> None:
+    def __init__(self, steps: int, scaled: ScaledBlock, schemes: Mapping[str, Scheme], ranks: Ranks) -> None:
         """`schemes` are of the linears that get quantized, by name."""
-        self._steps, self._scaled, self._schemes, self._ranks = method.rotation_steps, scaled, schemes, ranks
+        self._steps, self._scaled, self._schemes, self._ranks = steps, scaled, schemes, ranks
 
     def search(self, input_: Input, statistics: Statistics) -> None:
         """Learn and fold an input's rotation, if it can have one. All workers call this, after the scales."""
         fold = input_.fold
         if not (self._steps and fold and fold.rotates and fold.rows and len(input_.linears) == 1):
             return
-        source, reader = self._quantizer(fold.source), self._quantizer(input_.linears[0])
-        if not (source and reader and min(source.numbers.bits, reader.numbers.bits) <= MOST_BITS):
+        source, reader = (grouped_quantizer(self._schemes.get(name)) for name in (fold.source, *input_.linears))
+        if not (source and reader):
             return
         size, repeat = fold.rows.run, fold.rows.repeat
         hessians = self._hessians(input_.linears[0], statistics, fold.rows)
@@ -50,10 +47,6 @@ class RotationSearch:
             some_outputs = Grouped(outputs[heads], spans[1], reader.numbers.symmetric)
             mine[first] = learn_rotations(some_values, some_outputs, hessians[heads], self._steps)
         self._scaled.rotate(input_, self._joined(mine, values.device))
-
-    def _quantizer(self, name: str) -> GridQuantizer | None:
-        quantizer = quantizer_for(self._schemes[name]) if name in self._schemes else None
-        return quantizer if isinstance(quantizer, GridQuantizer) else None
 
     def _weight(self, name: str) -> Tensor:
         return self._scaled.folded([name]).scaled(self._scaled.stack([name]))[0]

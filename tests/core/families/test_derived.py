@@ -48,7 +48,8 @@ class RandomlyScaled(Source):
             columns, rows = columns_of(block, input_), input_.fold.rows
             tied = torch.tensor(source_rows(rows, columns)) if rows else torch.arange(columns)
             for each in map(input_.of_expert, range(block.experts.count)) if input_.per_expert else [input_]:
-                scaled.fold(each, torch.randn(int(tied.max()) + 1, generator=generator).exp()[tied])
+                sizes, signs = torch.randn(2, int(tied.max()) + 1, generator=generator)[:, tied]
+                scaled.fold(each, sizes.exp() * (signs.sign() if input_.fold.signed else 1))
             if input_.fold.rotates:
                 shape = columns // (rows.run * rows.repeat), rows.run, rows.run
                 scaled.rotate(input_, torch.linalg.qr(torch.randn(shape, generator=generator)).Q)
@@ -112,6 +113,8 @@ def test_a_fold_is_used_only_where_it_is_exact():
     gated = folds_of(config_of("qwen3_5"))["self_attn.o_proj"]  # a gate for each channel lets only scales by
     assert gated and not gated.rotates
     assert folds_of(config_of("olmo2"))["self_attn.o_proj"].rotates
+    assert gated.signed
+    assert not folds_of(config_of("opt"))["fc2"].signed  # a ReLU lets only positive scales by
     olmo = folds_of(config_of("olmo2"))  # whose norms come after the layers
     assert olmo["self_attn.q_proj"] is None and olmo["mlp.down_proj"].source == "mlp.up_proj"
 

@@ -22,7 +22,8 @@ def randomly_scaled(architecture, index, weights, without_bystanders=False):
         tied = torch.tensor(source_rows(rows, columns)) if rows else torch.arange(columns)
         input_ = replace(input_, bystanders=()) if without_bystanders else input_
         for each in map(input_.of_expert, range(block.experts.count)) if input_.per_expert else [input_]:
-            scaled.fold(each, torch.randn(int(tied.max()) + 1, generator=generator).exp()[tied])
+            sizes, signs = torch.randn(2, int(tied.max()) + 1, generator=generator)[:, tied]
+            scaled.fold(each, sizes.exp() * (signs.sign() if input_.fold.signed else 1))
         if input_.fold.rotates:
             noise = torch.randn(columns // (rows.run * rows.repeat), rows.run, rows.run, generator=generator)
             scaled.rotate(input_, torch.linalg.qr(noise).Q + 0.2 * noise / rows.run**0.5)
@@ -63,6 +64,6 @@ def test_readers_are_scaled_by_what_the_stored_norm_really_divides_by(offset, dt
     gain = torch.tensor([0.0, 1.0, 0.3, -2.0, 3e4, 1e-4])
     weights = {"norm.weight": (gain - offset).to(dtype), "reader.weight": torch.ones(1, 6)}
     scaled = ScaledBlock(weights, dtype)
-    scaled.fold(Input(("reader",), Fold("norm", offset=offset)), torch.tensor([3.0, 1.37, 60.0, 0.11, 1 / 64, 64.0]))
+    scaled.fold(Input(("reader",), Fold("norm", offset=offset)), torch.tensor([3.0, -1.37, -60.0, 0.11, 1 / 64, 64.0]))
     product = (scaled.plain()["norm.weight"].float() + offset) * scaled.column_scales("reader")
     torch.testing.assert_close(product, weights["norm.weight"].float() + offset, rtol=1e-6, atol=0)
