@@ -60,7 +60,7 @@ def learn_rotations(values: Grouped, outputs: Grouped, hessians: Tensor, steps: 
     last, _ = _loss(values, outputs, fisher, hessians, matrices, inverses, 16)
     lengths, inverse_lengths = torch.linalg.matrix_norm(matrices), torch.linalg.matrix_norm(inverses)
     gains = (last < first) & (lengths * inverse_lengths < MOST_STRETCH * size)
-    return (matrices * (math.sqrt(size) / lengths)[:, None, None]).where(gains[:, None, None], identity)
+    return torch.where(gains[:, None, None], matrices * (math.sqrt(size) / lengths)[:, None, None], identity)
 
 
 def _shortened(steps: Tensor) -> Tensor:

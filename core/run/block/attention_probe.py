@@ -1,7 +1,8 @@
-"""G for queries and keys, where no backward pass gives one.
+"""G for queries, keys and values, where no backward pass gives one.
 
 Random gradients go back through attention alone. A key's error counts only along the queries that
-meet it, and a head's queries fill few of its directions. methods/two_sided.py uses the result.
+meet it, and a head's queries fill few of its directions. A value's counts as the output
+projection passes it on. methods/two_sided.py uses the result.
 """
 
 from collections.abc import Generator, Sequence

@@ -8,6 +8,7 @@ from runs import all_finite, edit_weights, findings, run_small
 from streamed import load_whole, streamed_logits
 from tiny import tiny_model
 
+from bitlathe.core.architecture.description import Rows
 from bitlathe.core.checkpoint.quantized.reader import Export
 from bitlathe.core.checkpoint.sources.source import Source
 from bitlathe.core.network.batching import Batching
@@ -49,12 +50,17 @@ def by_transformers(folder, name):
 @pytest.mark.parametrize(
     ("family", "name"), [("llama", "q_proj"), ("llama", "v_proj"), ("qwen3", "k_proj"), ("phi3", "qkv_proj")]
 )
-def test_g_is_autograds_within_each_head_and_values_stand_alone(shared_model, tmp_path, family, name):
+def test_g_is_autograds_within_each_head_and_the_output_projections_for_values(shared_model, tmp_path, family, name):
     found = probed(shared_model(family), tmp_path)[f"self_attn.{name}"].tril(-1)  # damping moves only the diagonal
     whole, head, kv_heads = by_transformers(shared_model(family), f"self_attn.{name}")
     expected = whole.tril(-1) * torch.block_diag(*[torch.ones(head, head)] * (len(whole) // head))
     if "v" in name:
-        expected[-head * kv_heads :] = 0
+        weight = Source(shared_model(family)).block(0)["self_attn.o_proj.weight"].float()
+        by_query = torch.stack([each.T @ each for each in weight.split(head, 1)])
+        values = slice(-head * kv_heads, None)
+        of_values = torch.block_diag(*by_query.unflatten(0, (kv_heads, -1)).sum(1)).tril(-1)
+        torch.testing.assert_close(found[values, values], of_values)
+        found[values, values] = expected[values] = 0
     assert found.bool().equal(expected.bool())
     assert (found * expected.norm() - expected * found.norm()).norm() <= 0.01 * expected.norm() * found.norm()
 
@@ -63,6 +69,14 @@ def test_g_is_autograds_within_each_head_and_values_stand_alone(shared_model, tm
 def test_a_latent_and_attention_that_is_kept_are_not_probed(shared_model, family, skipped):
     block = Source(shared_model(family)).architecture.blocks[0]
     assert not attention_probe.probed_linears(block, block.inputs[2:] if skipped else block.inputs)
+
+
+def test_a_head_that_reaches_into_the_next_tile_has_its_g_in_both(monkeypatch):
+    monkeypatch.setattr(attention_probe, "TILE", 8)
+    tiles, fishers = [torch.zeros(8, 8), torch.zeros(7, 7)], torch.rand(2, 6, 6) + 1
+    attention_probe._set_values(tiles, fishers, Rows(run=6, start=3, stride=6))
+    within = torch.block_diag(*map(torch.ones_like, tiles))
+    assert torch.block_diag(*tiles).equal(torch.block_diag(torch.zeros(3, 3), *fishers) * within)
 
 
 def test_it_brings_a_model_whose_queries_fill_few_directions_closer(tmp_path, monkeypatch):

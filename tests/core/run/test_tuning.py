@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import in_float32
 import pytest
 import torch
 from exports import divergence, log_probabilities, random_ids, write_decoded
@@ -136,14 +137,15 @@ def test_a_damaged_record_is_made_again_and_no_block_is_tuned_twice(solved, tmp_
 @pytest.mark.parametrize(
     "family", ["qwen2", *(pytest.param(each, marks=pytest.mark.slow) for each in ("mixtral", "gemma2"))]
 )
-def test_the_gains_gradients_are_those_of_autograd(solved, tmp_path, monkeypatch, family):
+@in_float32.passes()
+def test_the_gains_gradients_are_those_of_autograd(tmp_path, monkeypatch, family):
     real, seen = Passes.gradients, []
 
     def first_step(self, name, samples, *rest):
         seen.extend([self._prepared.plan, samples, (yield from real(self, name, samples, *rest))])
         raise KeyboardInterrupt
 
-    case = solved if family == "qwen2" else Solved(tmp_path, tiny_model(tmp_path / "model", family, **NARROW))
+    case = Solved(tmp_path, tiny_model(tmp_path / "model", family, **NARROW))
     monkeypatch.setattr(Passes, "gradients", first_step)
     with pytest.raises(KeyboardInterrupt):
         list(run(case.job(tmp_path / "out")))
@@ -157,7 +159,7 @@ def test_the_gains_gradients_are_those_of_autograd(solved, tmp_path, monkeypatch
     for index, layer in enumerate(model.model.layers):
         expected += [by_autograd(layer, name, family == "gemma2") for name in tuned_modules(plan, index)]
     for actual, each in zip(sums.split([*map(len, expected)]), expected, strict=True):
-        assert (actual - each).norm() <= 0.02 * each.norm()
+        assert (actual - each).norm() <= 0.002 * each.norm()
 
 
 def by_autograd(layer, name, adds_one):
