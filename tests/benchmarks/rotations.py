@@ -3,7 +3,7 @@
     python tests/benchmarks/rotations.py TEXT OUT 3|nvfp4 [VARIANT...]
 
 The default method calibrates on the text's first 16 windows, and transformers scores 16 of its second half. `values` is
-what bitlathe does. `residual` first turns the source's whole residual stream too, by a random orthogonal matrix, which
+bitlathe's rotation. `residual` first turns the source's whole residual stream too, by a random orthogonal matrix, which
 unties its head. Set OMP_NUM_THREADS=1.
 """
 
@@ -17,6 +17,7 @@ from tuning import round_to
 
 import bitlathe
 from bitlathe.core.methods.catalog import METHODS
+from bitlathe.core.run.block import rotations
 
 sys.path.insert(0, str(Path(__file__).with_name("peers")))
 
@@ -65,6 +66,7 @@ def divergence(export, text):
 
 @torch.no_grad()
 def main(text, output, numbers, *variants):
+    rotations.FEWEST_ACTIVATION_BITS = 4
     settings = {"format": "nvfp4"}
     if numbers != "nvfp4":
         round_to(int(numbers))

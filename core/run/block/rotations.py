@@ -18,6 +18,7 @@ from bitlathe.core.system.ranks import Ranks
 from bitlathe.core.system.transfers import upload
 
 CPU_WEIGHTS, GPU_WEIGHTS = 1 << 19, 1 << 25  # that learn at once
+FEWEST_ACTIVATION_BITS = 8  # with 4, the rotated values lose more in their own rounding than the weights gain
 
 
 class RotationSearch:
@@ -32,6 +33,9 @@ class RotationSearch:
             return
         source, reader = (grouped_quantizer(self._schemes.get(name)) for name in (fold.source, *input_.linears))
         if not (source and reader):
+            return
+        rounded = self._schemes[input_.linears[0]].activations
+        if rounded and rounded.bits < FEWEST_ACTIVATION_BITS:
             return
         size, repeat = fold.rows.run, fold.rows.repeat
         hessians = self._hessians(input_.linears[0], statistics, fold.rows)

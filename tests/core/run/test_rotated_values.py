@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from exports import log_probabilities, write_decoded
-from runs import run_small
+from runs import run_small, weight_files
 from served import read_tensors
 from streamed import load_whole
 from tiny import tiny_model
@@ -41,3 +41,11 @@ def test_the_caches_scale_covers_the_rotated_values(shared_model, tmp_path, meth
     for index, layer in enumerate(layers):
         reach = 448 * scales[f"model.layers.{index}.self_attn.v_scale"]
         assert reach / 16 < layer.values.abs().max() < reach
+
+
+@pytest.mark.parametrize(("format_", "rotates"), [("nvfp4", False), ("nvfp4-a16", True)])
+def test_values_that_the_server_rounds_to_4_bits_are_left_alone(shared_model, tmp_path, monkeypatch, format_, rotates):
+    run_small(shared_model("llama"), tmp_path / "default", format=format_)
+    monkeypatch.setitem(METHODS, "awq+gptq", replace(METHODS["awq+gptq"], rotation_steps=0))
+    run_small(shared_model("llama"), tmp_path / "plain", format=format_)
+    assert (weight_files(tmp_path / "default") != weight_files(tmp_path / "plain")) == rotates
