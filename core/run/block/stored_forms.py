@@ -28,6 +28,7 @@ WEIGHTS_AT_ONCE = 1 << 22
 
 def reordered_problem(problem: Problem, order: Tensor) -> Problem:
     """`order` [columns] gives the model's column for each stored one."""
+    assert not problem.folded.column_rotation  # only linear attention is reordered, and a gate follows its values
     scales = problem.folded.columns
     folded = problem.folded._replace(columns=None if scales is None else scales[:, order])
     return replace(problem, target=problem.target[..., order], folded=folded)
