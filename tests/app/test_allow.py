@@ -79,6 +79,7 @@ def test_a_skip_that_would_keep_every_expert_is_refused(shared_model, tmp_path):
     ),
 )
 @example(family="llama", target={"format": "awq", "gpu_memory": "10MB"})
+@pytest.mark.slow
 def test_with_all_allowed_a_run_finishes_or_is_refused_as_check_says(shared_model, tmp_path_factory, family, target):
     model, output = shared_model(family), tmp_path_factory.mktemp("allowed") / "out"
     try:
