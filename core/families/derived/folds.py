@@ -42,7 +42,8 @@ def _freer(low_rank: LowRankModel, block: BlockTrace, input_: Input, fold: Fold,
     if not fold.rows:
         return
     columns = low_rank.matrices[f"{block.path}.{input_.linears[0]}"].right.shape[1]
-    if not (input_.per_expert or columns % heads):
+    has_one_reader = len(input_.linears + input_.bystanders) == 1 and EXPERT_MATRIX not in input_.linears[0]
+    if has_one_reader and columns % heads == 0:
         head = columns // heads
         rows = fold.rows if fold.rows.run == head else Rows(head, fold.rows.start, stride=head)
         yield replace(fold, rows=rows, rotates=True)

@@ -29,7 +29,7 @@ class RotationSearch:
     def search(self, input_: Input, statistics: Statistics) -> None:
         """Learn and fold an input's rotation, if it can have one. All workers call this, after the scales."""
         fold = input_.fold
-        if not (self._steps and fold and fold.rotates and fold.rows and len(input_.linears) == 1):
+        if not (self._steps and fold and fold.rotates and fold.rows):
             return
         source, reader = (grouped_quantizer(self._schemes.get(name)) for name in (fold.source, *input_.linears))
         if not (source and reader):

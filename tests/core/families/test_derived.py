@@ -63,6 +63,8 @@ def test_streaming_folding_and_padding_all_give_transformers_logits(today_model,
     architecture = checkpoint.architecture
     assert gap(streamed_logits(checkpoint), expected) < 1e-4
     assert any(each.fold for block in architecture.blocks for each in block.inputs)
+    rotated = [each for block in architecture.blocks for each in block.inputs if each.fold and each.fold.rotates]
+    assert all(len(each.readers) == 1 and not each.expert_readers for each in rotated)  # not a latent's experts
     assert gap(streamed_logits(RandomlyScaled(folder)), expected) < 1e-3
     keys = {linear.width_key for _, linear in architecture.linears} - {None}
     wider = architecture.changed({key: architecture.config[key] + 64 for key in keys})
