@@ -4,6 +4,7 @@ import os
 import pickle
 import socket
 import sys
+from itertools import product
 
 import in_float32
 import psutil
@@ -36,6 +37,8 @@ def case(request, tmp_path_factory):
     """A model, and a test that an export is as good as one worker's."""
     folder = tmp_path_factory.mktemp("alone")
     model, settings = model_of(folder, request.param), {"samples": 48}
+    if request.param == "llama":  # a learned rotation magnifies the order of sums, so it is compared over draws, below
+        settings["skip"] = ("o_proj",)
     with in_float32.passes():
         alone = run_small(model, folder / "out", eval=True, **settings)
 
@@ -71,7 +74,7 @@ def start_nodes(model, output, settings):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --master-port {port}"
-    options = [f"--{name}={value}" for name, value in settings.items()]
+    options = [f"--samples={settings['samples']}", *(f"--skip={name}" for name in settings.get("skip", ()))]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     nodes = [[*f"{torchrun} --local-addr 127.0.0.1 --node-rank {rank}".split(), in_float32.__file__] for rank in (0, 1)]
     return [start_quantize(model, output, *options, program=each, env=environment) for each in nodes]
@@ -91,6 +94,15 @@ def test_two_torchrun_nodes_survive_a_killed_rank_and_end_as_good_as_one(case, t
         assert "with 2 workers. Resuming after block" in first.stdout.read()
         assert (first.wait(), second.wait()) == (0, 0)
     assert as_good(tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_two_workers_rotate_the_values_as_well_as_one(tmp_path):
+    model, kls = model_of(tmp_path, "llama", blocks=3), {1: [], 2: []}
+    for seed, workers in product(range(3), kls):
+        settings = {"samples": 48, "seed": seed, "skip": ("mlp",), "eval": True, "workers": workers}
+        kls[workers].append(run_small(model, tmp_path / f"{workers}-{seed}", **settings)[-1].scores.kl)
+    assert sum(kls[2]) == pytest.approx(sum(kls[1]), rel=0.08), kls
 
 
 @pytest.mark.slow
